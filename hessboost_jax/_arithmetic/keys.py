@@ -1,0 +1,44 @@
+"""Int32 keys that order as float32 values do, so that comparing features needs no float hardware."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+MISSING = np.int32(-(2**31))
+"""The key of NaN."""
+BEYOND = np.int32(2**31 - 1)
+"""Above the key of every value. It pads sorted tables, and as a threshold it sends all values left."""
+_INFINITY = 255 << 23
+
+
+def namespace(x: Any) -> Any:
+    """NumPy for a NumPy array, else jax.numpy."""
+    return np if isinstance(x, np.ndarray | np.generic) else jnp
+
+
+def to_keys(x: Any) -> Any:
+    """The keys of a float32 array, from NumPy or JAX. Both zeros have key 0."""
+    xp = namespace(x)
+    bits = x.view(np.int32)
+    magnitude = bits & BEYOND
+    return xp.where(magnitude > _INFINITY, MISSING, xp.where(bits < 0, -magnitude, magnitude))
+
+
+def from_keys(keys: Any) -> Any:
+    """The float32 values of keys; NaN for `MISSING` and infinity for `BEYOND`."""
+    xp = namespace(keys)
+    magnitude = xp.where(keys == MISSING, BEYOND, xp.minimum(xp.abs(keys), np.int32(_INFINITY)))
+    return xp.where(keys < 0, magnitude | MISSING, magnitude).view(np.float32)
+
+
+def count_below(tables: Array, table: Array, keys: Array) -> Array:
+    """How many entries of sorted `tables[table]` are below each key. `table` broadcasts against `keys`."""
+    size = tables.shape[1]
+    flat, first = tables.reshape(-1), table * size
+    count = jnp.zeros_like(keys)
+    for bit in reversed(range(size.bit_length())):
+        probe = lax.min(count + (1 << bit), np.int32(size))
+        count = jnp.where(flat.at[first + probe - 1].get(mode="promise_in_bounds") < keys, probe, count)
+    return count

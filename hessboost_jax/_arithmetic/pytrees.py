@@ -1,0 +1,56 @@
+"""Frozen dataclasses as pytrees, and questions about the arrays in them."""
+
+import dataclasses
+from typing import Any, Self, TypeVar, dataclass_transform
+
+import jax
+
+T = TypeVar("T")
+
+
+def static(**options: Any) -> Any:
+    """Marks a field as part of the tree's structure."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def pytree(cls: type[T]) -> type[T]:
+    """Makes a class a frozen dataclass and a pytree. Rebuilding one from its leaves skips `__post_init__`."""
+    cls = dataclasses.dataclass(frozen=True, eq=False, kw_only=True, repr="__repr__" not in vars(cls))(cls)
+    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+    fixed = [field.name for field in fields if field.metadata.get("static")]
+    traced = [field.name for field in fields if field.name not in fixed]
+    paths = [jax.tree_util.GetAttrKey(name) for name in traced]
+
+    def flatten(value: T) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(value, name) for name in traced], tuple(getattr(value, name) for name in fixed)
+
+    def flatten_with_paths(value: T) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        children, structure = flatten(value)
+        return list(zip(paths, children, strict=True)), structure
+
+    def unflatten(structure: tuple[Any, ...], children: Any) -> T:
+        value = object.__new__(cls)
+        vars(value).update(zip(fixed + traced, (*structure, *children), strict=True))
+        return value
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_paths, unflatten, flatten)
+    return cls
+
+
+class Replaceable:
+    """Adds `replace` to a dataclass."""
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with the given fields changed."""
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf is a tracer, so that its values cannot be read on the host."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def select(condition: jax.Array, chosen: T, other: T) -> T:
+    """`chosen` where the scalar `condition` holds, else `other`, leaf by leaf."""
+    return jax.tree.map(lambda a, b: jax.numpy.where(condition, a, b), chosen, other)

@@ -1,0 +1,79 @@
+"""Sums over rows that do not depend on the order of the additions.
+
+A float is cut into signed 16-bit digits at a common scale. Digits are summed in int32 over blocks of rows, and the
+blocks' sums are joined with carries, so nothing rounds until the one conversion at the end.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from hessboost_jax._arithmetic import floats
+
+BLOCK_ROWS = 1 << 15
+MAX_ROWS = 1 << 29
+"""The most rows that any sum here can take: 2**14 blocks."""
+_BASE = np.float32(1 << 16)
+
+
+def digits(x: Array, count: int) -> list[Array]:
+    """The whole part of `x`, then `count - 1` digits of its fraction in base 2**16, all with the sign of `x`."""
+    result = []
+    for _ in range(count):
+        result.append(x.astype(jnp.int32))
+        x = floats.mul(x - floats.as_float(result[-1]), _BASE)
+    return result
+
+
+def block_sums(x: Array) -> Array:
+    """Sums of int32 `x` over blocks of its last axis, short enough for 16-bit digits."""
+    size = min(BLOCK_ROWS, x.shape[-1])
+    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % size)])
+    return padded.reshape(*x.shape[:-1], -1, size).sum(-1, dtype=jnp.int32)
+
+
+def join(partial_sums: Sequence[Array], axis: int = -1) -> list[Array]:
+    """Adds up each digit's block sums. Returns one digit more: a signed leading one, then digits in [0, 2**16)."""
+    carry: Array | int = 0
+    result = []
+    for partial in reversed(partial_sums):
+        low = (partial & 0xFFFF).sum(axis, dtype=jnp.int32) + carry
+        result.append(low & 0xFFFF)
+        carry = (partial >> 16).sum(axis, dtype=jnp.int32) + (low >> 16)
+    return [jnp.asarray(carry), *reversed(result)]
+
+
+def to_float(number: Sequence[Array]) -> Array:
+    """The float32 value of a result of `join`, in units of its last digit."""
+    value = floats.as_float(number[0])
+    for digit in number[1:]:
+        value = floats.mul(value, _BASE) + floats.as_float(digit)
+    return value
+
+
+@jax.jit
+def scaled_total(x: Array) -> tuple[Array, Array]:
+    """The sum over the last axis as (value, power), meaning value * 2**power, which cannot overflow."""
+    x = floats.flush(x)
+    top = jnp.max(floats.exponent(x), -1)
+    parts = digits(floats.scale(x, 15 - top[..., None]), 3)
+    value = to_float(join([block_sums(part) for part in parts]))
+    return jnp.where(top < 128, value, np.float32("nan")), top - 47
+
+
+def total(x: Array) -> Array:
+    """The sum over the last axis, of terms kept to 47 bits below the largest. NaN if a term is not finite."""
+    return floats.scale(*scaled_total(x))
+
+
+@jax.jit
+def mean(x: Array, weight: Array | None = None) -> Array:
+    """The weighted mean over the last axis. Values of weight 0 are not read."""
+    weight = jnp.ones(x.shape[-1], jnp.float32) if weight is None else floats.flush(weight)
+    weight = floats.scale(weight, -1 - jnp.max(floats.exponent(weight), -1, keepdims=True))
+    top, top_power = scaled_total(jnp.where(weight > 0, floats.mul(floats.flush(x), weight), 0))
+    bottom, bottom_power = scaled_total(weight)
+    return floats.scale(floats.div(top, bottom), top_power - bottom_power)

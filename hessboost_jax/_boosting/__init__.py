@@ -1,0 +1,1 @@
+"""Rounds of boosting: the state, the step and the loops around it."""

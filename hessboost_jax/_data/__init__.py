@@ -1,0 +1,1 @@
+"""From features to bins, and the data sets that training reads."""

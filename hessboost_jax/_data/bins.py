@@ -1,0 +1,221 @@
+"""Bin edges from a sample of the rows."""
+
+import functools
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from hessboost_jax._arithmetic import floats, hashing, keys
+from hessboost_jax._arithmetic.pytrees import is_traced, pytree, static
+from hessboost_jax._data import columns, cuts, wide
+from hessboost_jax._data.layout import Layout, size_for
+from hessboost_jax._data.schema import (
+    Schema,
+    fits_float32,
+    float_keys,
+    host_keys,
+    is_missing,
+    narrow,
+    numeric_array,
+    widen,
+)
+from hessboost_jax._settings import checks
+
+MAX_BINS = 65_535
+_COLUMNS_AT_ONCE = 32
+
+
+@pytree
+class Bins:
+    """How each feature's values map to bins. Made by `fit_bins`.
+
+    Attributes:
+        edges: int32[features, bins]. The highest key of bins 1, 2, ... of each numeric feature, padded with `BEYOND`.
+        levels: int32[categorical features, levels], or None. The sorted keys of bins 1, 2, ..., padded alike.
+    """
+
+    edges: Array
+    levels: Array | None
+    schema: Schema = static()
+    layout: Layout = static()
+
+    def __repr__(self) -> str:
+        return f"Bins(features={self.schema.num_features}, categorical={list(self.schema.categorical)})"
+
+
+def fit_bins(
+    X: Any,
+    *,
+    max_bins: int = 255,
+    weight: Any = None,
+    categorical: Sequence[int] | None = None,
+    seed: Any = 0,
+    missing: float | None = None,
+    max_levels: int = MAX_BINS,
+    sample_size: int = 200_000,
+) -> Bins:
+    """Chooses bins at the weighted quantiles of a seeded sample.
+
+    A column with at most `max_bins` distinct values gets a bin for each. Missing values have a bin besides, and
+    infinities are ordinary values. Rows of weight 0 are never sampled. float64 and int64 columns keep their width
+    where float32 would blur them; traced input is read as float32.
+
+    Args:
+        X: [rows, features].
+        max_bins: The most bins of a numeric feature, up to 65,535. Over 255 they take two bytes a row.
+        weight: [rows].
+        categorical: Indices of the columns whose whole numbers name levels, or a mask of them.
+        seed: Picks the sample.
+        missing: A value to read as missing, besides NaN.
+        max_levels: A categorical feature keeps this many of its heaviest levels; others count as missing. Under `jit`
+            room is made for all of them, so set it near the true number there.
+        sample_size: Rows in the sample.
+    """
+    x = numeric_array("X", X)
+    rows = columns.count_rows(x)
+    max_bins = checks.whole("max_bins", max_bins, 2, MAX_BINS)
+    size = min(rows, checks.whole("sample_size", sample_size, 1, 1 << 24))
+    max_levels = min(size, checks.whole("max_levels", max_levels, 1, MAX_BINS))
+    seed = seed if is_traced(seed) else np.uint32(checks.whole("seed", seed, 0, 2**32 - 1))
+    weight = columns.weights(weight, rows)
+    schema = Schema(x.shape[1], _categorical(categorical, x.shape[1]), _missing(missing))
+
+    on_accelerator = isinstance(x, jax.Array) and not is_traced(x) and next(iter(x.devices())).platform != "cpu"
+    if is_traced(x, weight, seed) or (on_accelerator and fits_float32(x.dtype)):
+        if not is_traced(x) and not fits_float32(x.dtype):
+            _refuse_wide(schema, np.asarray(x), size, max_bins, max_levels)
+        edges, levels = _fit_on_device(narrow(x), weight, seed, schema, size, max_bins, max_levels)
+    else:
+        schema, edges, levels = _fit_on_host(np.asarray(x), weight, seed, schema, size, max_bins, max_levels)
+    return _arrange(schema, edges, levels)
+
+
+def _categorical(categorical: Any, features: int) -> tuple[int, ...]:
+    entries = () if categorical is None else checks.sequence("categorical", categorical)
+    if entries and all(isinstance(entry, bool | np.bool_) for entry in entries):
+        if len(entries) != features:
+            raise ValueError(f"categorical is a mask of {len(entries)} entries, but X has {features} features.")
+        return tuple(np.flatnonzero(entries).tolist())
+    return tuple(sorted({checks.whole("each index in categorical", entry, 0, features - 1) for entry in entries}))
+
+
+def _missing(missing: Any) -> float | None:
+    if missing is not None and (isinstance(missing, bool) or not isinstance(missing, numbers.Real)):
+        raise TypeError(f"missing must be a number or None; got {missing!r}.")
+    if missing is None or math.isnan(missing):
+        return None
+    return int(missing) if float(missing).is_integer() and abs(missing) <= 2**63 else float(missing)
+
+
+def _sample(rows: int, weight: Any, seed: Any, size: int, xp: Any) -> tuple[Any, Any]:
+    """The `size` counted rows with the lowest draws, and their integer weights."""
+    weight = xp.ones(rows, np.float32) if weight is None else xp.where(weight >= floats.TINY, weight, np.float32(0))
+    if size == rows:
+        return slice(None), cuts.integer_weights(weight)
+    ids = xp.arange(rows, dtype=np.int32)
+    draws = hashing.draw(hashing.draw(seed.astype(np.uint32), hashing.Stream.BIN_SAMPLE), ids)
+    priority = xp.where(weight > 0, (draws >> np.uint32(2)).astype(np.int32), keys.BEYOND)
+    if xp is np:
+        picked = np.sort(np.argpartition((priority.astype(np.int64) << 32) | ids, size)[:size])
+    else:
+        picked = lax.sort((priority, ids), num_keys=1, is_stable=True)[1][:size]
+    return picked, cuts.integer_weights(weight[picked])
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
+def _fit_on_device(
+    x: Array, weight: Array | None, seed: Array, schema: Schema, size: int, max_bins: int, max_levels: int
+) -> tuple[Array, Array | None]:
+    x, weight = lax.stop_gradient((x, weight))
+    picked, counts = _sample(len(x), weight, seed, size, jnp)
+    sample = float_keys(x[picked], schema.missing).T
+    batches = -(-len(sample) // _COLUMNS_AT_ONCE)
+    batched = jnp.pad(sample, ((0, -len(sample) % batches), (0, 0))).reshape(batches, -1, size)
+    edges = lax.map(jax.vmap(lambda column: cuts.edges(column, counts, max_bins)), batched)
+    edges = edges.reshape(-1, max_bins)[: len(sample)]
+    if not schema.categorical:
+        return edges, None
+    coded = np.array(schema.categorical)
+    return edges.at[coded].set(keys.BEYOND), lax.map(
+        lambda column: cuts.levels(column, counts, max_levels), sample[coded]
+    )
+
+
+def _fit_on_host(
+    x: np.ndarray, weight: Any, seed: Any, schema: Schema, size: int, max_bins: int, max_levels: int
+) -> tuple[Schema, np.ndarray, np.ndarray | None]:
+    picked, counts = _sample(len(x), None if weight is None else np.asarray(weight), seed, size, np)
+    sample = np.asfortranarray(x[picked])
+    for feature in schema.categorical:
+        codes = widen(sample[counts > 0, feature])
+        _refuse_fractions(feature, codes[~is_missing(codes, schema.missing)], schema.missing)
+    tables = {}
+    for feature in range(0 if fits_float32(x.dtype) else schema.num_features):
+        find, limit = (wide.level_table, max_levels) if feature in schema.categorical else (wide.cut_table, max_bins)
+        if (table := find(sample[:, feature], counts, schema.missing, limit)) is not None:
+            tables[feature] = table
+    schema = Schema(schema.num_features, schema.categorical, schema.missing, tables)
+    edges, levels = np.full((schema.num_features, max_bins), keys.BEYOND), []
+    for feature, column in enumerate(host_keys(schema, sample).T):
+        if feature in schema.categorical:
+            levels.append(
+                cuts.levels(
+                    np.where(column == -1, keys.MISSING, column) if feature in tables else column, counts, max_levels
+                )
+            )
+        elif feature in tables:
+            edges[feature, : len(tables[feature])] = np.arange(len(tables[feature]))
+        else:
+            edges[feature] = cuts.edges(column, counts, max_bins)
+    return schema, edges, np.stack(levels) if levels else None
+
+
+def _refuse_fractions(feature: int, codes: np.ndarray, missing: float | None) -> None:
+    odd = codes[
+        (~np.isfinite(codes) | (codes != np.floor(codes))) & (float_keys(narrow(codes), missing) != keys.MISSING)
+    ]
+    if odd.size:
+        raise ValueError(f"Column {feature} is categorical, so it must hold whole numbers or NaN; it holds {odd[0]}.")
+
+
+def _refuse_wide(schema: Schema, x: np.ndarray, size: int, max_bins: int, max_levels: int) -> None:
+    if tables := _fit_on_host(x, None, np.uint32(0), schema, size, max_bins, max_levels)[0].tables:
+        raise TypeError(
+            f"Columns {sorted(tables)} hold values that float32 cannot tell apart, so their bins must be chosen on "
+            "the host, but weight or seed is traced. Call fit_bins outside the transformation."
+        )
+
+
+def _arrange(schema: Schema, edges: Any, levels: Any) -> Bins:
+    """Sets aside room for each feature: as much as its bins need if they are known, else as much as they could."""
+    values = np.full(schema.num_features, edges.shape[1])
+    coded = list(schema.categorical)
+    if is_traced(edges):
+        values[coded] = 0 if levels is None else levels.shape[1]
+    else:
+        edges = np.asarray(edges)
+        values = (edges != keys.BEYOND).sum(1) + 1
+        if levels is not None:
+            levels = np.asarray(levels)
+            values[coded] = (levels != keys.BEYOND).sum(1)
+            for feature, row in zip(coded, levels, strict=True):
+                if feature not in schema.tables:
+                    _refuse_fractions(feature, keys.from_keys(row[row != keys.BEYOND]), None)
+    layout = Layout(tuple(size_for(int(count), f in coded) for f, count in enumerate(values)), schema.categorical)
+
+    def resize(table: Any, width: int) -> Array:
+        padding = ((0, 0), (0, max(0, width - table.shape[1])))
+        return jnp.asarray(keys.namespace(table).pad(table[:, :width], padding, constant_values=keys.BEYOND))
+
+    return Bins(
+        edges=resize(edges, layout.largest(False) - 1),
+        levels=None if levels is None else resize(levels, layout.largest(True) - 1),
+        schema=schema,
+        layout=layout,
+    )

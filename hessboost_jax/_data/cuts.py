@@ -1,0 +1,107 @@
+"""Where to cut one column into bins. Integer arithmetic on keys, so NumPy and every JAX device agree."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from hessboost_jax._arithmetic import floats, keys
+
+_ONE = np.float32(1).view(np.int32)
+
+
+def _exponent(x: Any) -> Any:
+    return (x.astype(np.float32).view(np.int32) >> 23) - np.int32(127)
+
+
+def integer_weights(weight: Any) -> Any:
+    """Flushed float32 weights as int32 that sum to at most 2**30, scaled by a power of two and rounded up."""
+    xp = keys.namespace(weight)
+
+    def scaled(power: Any) -> Any:
+        bits = xp.maximum(weight.view(np.int32) + (power << 23), _ONE)
+        return xp.where(weight > 0, xp.ceil(bits.view(np.float32)).astype(np.int32), np.int32(0))
+
+    coarse = np.int32(29 - weight.size.bit_length()) - _exponent(xp.maximum(weight.max(), floats.TINY))
+    return scaled(coarse + np.int32(29) - _exponent(xp.maximum(scaled(coarse).sum(dtype=np.int32), 1)))
+
+
+def distinct(column: Any, weight: Any) -> tuple[Any, Any]:
+    """The sorted distinct keys that are present, and their weights. JAX results are padded with weight 0."""
+    if isinstance(column, np.ndarray):
+        present = (column != keys.MISSING) & (weight > 0)
+        column, weight = column[present], weight[present]
+        if weight.size and weight.min() == weight.max():
+            values, counts = np.unique(column, return_counts=True)
+            return values, counts.astype(np.int32) * weight[0]
+        values, run = np.unique(column, return_inverse=True)
+        return values, np.bincount(run, weight, len(values)).astype(np.int32)
+    column = jnp.where((column == keys.MISSING) | (weight == 0), keys.BEYOND, column)
+    column, weight = lax.sort((column, jnp.where(column == keys.BEYOND, 0, weight)), num_keys=1, is_stable=False)
+    run = jnp.cumsum(column != jnp.concatenate([column[:1], column[:-1]]), dtype=jnp.int32)
+    return jnp.full_like(column, keys.BEYOND).at[run].min(column), jax.ops.segment_sum(weight, run, column.size)
+
+
+def choose_cuts(weight: Any, max_bins: int) -> Any:
+    """Whether to cut between each distinct value and the next, for at most `max_bins` bins.
+
+    Few values get a bin each. Otherwise a value with over two bins' worth of weight gets its own, and the remaining
+    cuts fall at equal steps of the others' weight, of which no value may count for more than a step.
+    """
+    xp = keys.namespace(weight)
+    heavy = weight > 2 * (weight.sum(dtype=np.int32) // max_bins + 1)
+    beside_heavy = (heavy[:-1] | heavy[1:]) & (weight[1:] > 0)
+    bins_left = xp.maximum(max_bins - beside_heavy.sum(dtype=np.int32), 1)
+    light = xp.where(heavy, np.int32(0), weight)
+    for _ in range(4):
+        light = xp.minimum(light, light.sum(dtype=np.int32) // bins_left + 1)
+    step = light.sum(dtype=np.int32) // bins_left + 1
+    # A value belongs to the step in which its middle lies.
+    place = (xp.cumsum(light, dtype=np.int32) - (light >> 1)) // step
+    few = (weight > 0).sum(dtype=np.int32) <= max_bins
+    return (few | beside_heavy | (place[:-1] != place[1:])) & (weight[1:] > 0)
+
+
+def _halve(key: Any) -> Any:
+    xp = keys.namespace(key)
+    half = keys.from_keys(key) * np.float32(0.5)
+    return xp.where(xp.abs(half) < floats.TINY, np.float32(0), half)
+
+
+def midpoints(low: Any, high: Any) -> Any:
+    """A key halfway between the values of two keys: at least `low` and below `high`."""
+    xp = keys.namespace(low)
+    with np.errstate(invalid="ignore", under="ignore"):
+        return xp.maximum(low, xp.minimum(keys.to_keys(_halve(low) + _halve(high)), high - 1))
+
+
+def _gather(values: Any, chosen: Any, size: int) -> Any:
+    """The chosen values in order, padded with `BEYOND`."""
+    if isinstance(values, np.ndarray):
+        return np.pad(values[chosen], (0, size - chosen.sum()), constant_values=keys.BEYOND)
+    place = jnp.where(chosen, jnp.cumsum(chosen, dtype=jnp.int32) - 1, size)
+    return jnp.full(size, keys.BEYOND).at[place].set(values, mode="drop")
+
+
+def edges(column: Any, weight: Any, max_bins: int) -> Any:
+    """int32[max_bins]: the highest key of each bin. The last bin's, and any padding, is `BEYOND`."""
+    values, weight = distinct(column, weight)
+    return _gather(midpoints(values[:-1], values[1:]), choose_cuts(weight, max_bins), max_bins)
+
+
+def heaviest(weight: Any, count: int) -> Any:
+    """Which values are among the `count` heaviest. Of equal ones, the lower are taken."""
+    if len(weight) <= count:
+        return weight > 0
+    xp = keys.namespace(weight)
+    least = xp.sort(weight)[len(weight) - count]
+    room = count - (weight > least).sum(dtype=np.int32)
+    return (weight > 0) & ((weight > least) | ((weight == least) & (xp.cumsum(weight == least) <= room)))
+
+
+def levels(column: Any, weight: Any, max_levels: int) -> Any:
+    """int32[max_levels]: the sorted keys of the heaviest levels, padded with `BEYOND`."""
+    values, weight = distinct(column, weight)
+    return _gather(values, heaviest(weight, max_levels), max_levels)

@@ -1,0 +1,165 @@
+"""Binned rows with their labels."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from hessboost_jax._arithmetic import floats, hashing, keys
+from hessboost_jax._arithmetic.pytrees import pytree
+from hessboost_jax._data import columns
+from hessboost_jax._data.bins import Bins
+from hessboost_jax._data.queries import Queries, find_queries
+from hessboost_jax._data.schema import check_features, device_keys, level_numbers, prepare
+from hessboost_jax._settings import checks
+
+_BLOCK_CELLS = 1 << 23
+_REPLACEABLE = ("y", "weight", "offset", "margin", "group")
+
+
+@pytree
+class Dataset:
+    """Binned rows with labels. Made by `dataset`.
+
+    Attributes:
+        bins: The bins that the rows were put in.
+        words: int32[rows, words], the bins of each row, packed.
+        y: The labels: [rows], [rows, outputs], or a pytree of such arrays for an `Objective`.
+        weight: float32[rows], or None.
+        offset: float32[rows] or [rows, outputs], or None. Added to the margin wherever a loss is computed.
+        margin: For a validation set, the raw predictions of the model given to `init`; or None.
+        queries: The rows of each query, or None.
+        fingerprint: uint32, a hash of the binned rows and the bins; 0 if the rows were encoded for other bins.
+    """
+
+    bins: Bins
+    words: Array
+    y: Any
+    weight: Array | None
+    offset: Array | None
+    margin: Array | None
+    queries: Queries | None
+    fingerprint: Array
+
+    @property
+    def num_rows(self) -> int:
+        return self.words.shape[-2]
+
+    @property
+    def row_ids(self) -> Array:
+        """int32[rows], the numbers from which random draws for rows are hashed."""
+        return jnp.arange(self.num_rows, dtype=jnp.int32)
+
+    @property
+    def row_weights(self) -> Array:
+        """float32[rows], ones if no weights were given."""
+        return jnp.ones(self.num_rows, jnp.float32) if self.weight is None else floats.flush(self.weight)
+
+    def replace(self, **changes: Any) -> "Dataset":
+        """The same binned rows, not copied, with another `y`, `weight`, `offset`, `margin` or `group`."""
+        for name in changes.keys() - set(_REPLACEABLE):
+            raise TypeError(
+                f"replace takes {', '.join(_REPLACEABLE)}; got {name!r}.{checks.suggestion(name, _REPLACEABLE)}"
+            )
+        rows, fields = self.num_rows, vars(self) | changes
+        weight = columns.weights(fields["weight"], rows)
+        fields["y"] = columns.labels(fields["y"], rows, weight)
+        for name in ("offset", "margin"):
+            if fields[name] is not None:
+                fields[name] = columns.finite(name, fields[name], rows, weight)
+        if "group" in changes:
+            group = fields.pop("group")
+            fields["queries"] = None if group is None else find_queries(group, rows)
+        return Dataset(**fields | {"weight": None if weight is None else jnp.asarray(weight)})
+
+    def __repr__(self) -> str:
+        extras = "".join(f", {name}" for name in ("weight", "offset", "queries") if getattr(self, name) is not None)
+        return f"Dataset(features={self.bins.schema.num_features}, words={getattr(self.words, 'shape', None)}{extras})"
+
+
+def dataset(
+    bins: Bins, X: Any, y: Any, *, weight: Any = None, group: Any = None, offset: Any = None, margin: Any = None
+) -> Dataset:
+    """Puts rows in `bins`, on the device.
+
+    Args:
+        bins: From `fit_bins`. Validation sets take the bins of the training set.
+        X: [rows, features], or the result of `encode(bins, X)`.
+        y: Labels, [rows] or [rows, outputs]; for an `Objective`, any pytree of per-row arrays.
+        weight: [rows]. The features and labels of a row of weight 0 change nothing.
+        group: One query id per row, in any order. It cannot be traced.
+        offset: A fixed part of each row's margin, such as the log of an exposure.
+        margin: For a validation set when training goes on from a model: that model's raw predictions for these rows.
+    """
+    checks.instance("bins", bins, Bins)
+    x = check_features(bins.schema, X)
+    rows = columns.count_rows(x)
+    shell = jax.ShapeDtypeStruct((rows, bins.layout.packing.words), jnp.int32)
+    empty = dict.fromkeys(("y", "weight", "offset", "margin", "queries", "fingerprint"))
+    data = Dataset(bins=bins, words=shell, **empty).replace(
+        y=y, weight=weight, group=group, offset=offset, margin=margin
+    )  # type: ignore[arg-type]
+    words, trusted = (
+        _bin_device_rows(bins, prepare(bins.schema, x)) if isinstance(x, jax.Array) else _bin_host_rows(bins, x)
+    )
+    return Dataset(**vars(data) | {"words": words, "fingerprint": _fingerprint(bins, words, trusted)})
+
+
+def _block_rows(bins: Bins) -> int:
+    return max(1, _BLOCK_CELLS // bins.schema.num_features)
+
+
+def _bin_host_rows(bins: Bins, x: np.ndarray) -> tuple[Array, bool]:
+    """Sends the rows a block at a time, so that the device never holds them all as floats."""
+    size = min(len(x), _block_rows(bins))
+    blocks = []
+    for first in range(0, len(x), size):
+        overlap = max(0, first + size - len(x))
+        block = _bin_device_rows(bins, prepare(bins.schema, x[first - overlap : first + size]))[0]
+        blocks.append(block[overlap:] if overlap else block)
+    return jnp.concatenate(blocks), True
+
+
+def _bin_block(bins: Bins, x: Array) -> Array:
+    layout = bins.layout
+    values, _ = device_keys(bins.schema, x)
+    feature = jnp.arange(layout.num_features, dtype=jnp.int32)[None]
+    binned = jnp.where(values == keys.MISSING, 0, 1 + keys.count_below(bins.edges, feature, values))
+    if bins.levels is not None:
+        coded = np.array(layout.categorical)
+        binned = binned.at[:, coded].set(level_numbers(bins.levels, values[:, coded]))
+    return layout.packing.pack(binned[:, layout.features] if layout.packing.wide else binned)
+
+
+@jax.jit
+def _bin_device_rows(bins: Bins, x: Array) -> tuple[Array, Array | bool]:
+    x, size = lax.stop_gradient(x), _block_rows(bins)
+    tagged = device_keys(bins.schema, x)[1]
+    trusted = True if tagged is None else tagged.all()
+    if len(x) <= size:
+        return _bin_block(bins, x), trusted
+
+    def bin_block(number: Array, words: Array) -> Array:
+        first = jnp.minimum(number * size, len(x) - size)
+        return lax.dynamic_update_slice_in_dim(
+            words, _bin_block(bins, lax.dynamic_slice_in_dim(x, first, size)), first, 0
+        )
+
+    words = jnp.zeros((len(x), bins.layout.packing.words), jnp.int32)
+    return lax.fori_loop(0, -(-len(x) // size), bin_block, words), trusted
+
+
+def hash_table(table: Array) -> Array:
+    """A uint32 hash of a two-dimensional int32 array."""
+    row, column = (lax.broadcasted_iota(jnp.uint32, table.shape, axis) for axis in (0, 1))
+    return hashing.draw(hashing.draw(hashing.mix(column), row), table).sum(dtype=jnp.uint32)
+
+
+@jax.jit
+def _fingerprint(bins: Bins, words: Array, trusted: Array) -> Array:
+    value = hash_table(words)
+    for table in jax.tree.leaves(bins):
+        value = hashing.draw(value, hash_table(table))
+    return jnp.where(trusted, value | np.uint32(1), np.uint32(0))

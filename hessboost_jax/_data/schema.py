@@ -1,0 +1,177 @@
+"""What a model knows of its input columns, and how input becomes keys.
+
+Most columns are compared as float32. A *wide* column is one that float32 would blur: its 64-bit cut points, or its
+levels, are in a table here, and its key is a value's position in that table. Input for a schema with wide columns is
+turned into keys on the host, and travels as uint32 with one more column, a tag that names the schema.
+"""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from hessboost_jax._arithmetic import keys
+from hessboost_jax._arithmetic.pytrees import is_traced
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Schema:
+    """The static description of the features. It compares by digest, so a large one costs a jitted call nothing.
+
+    Attributes:
+        num_features: Columns of `X`.
+        categorical: The categorical columns, in order.
+        missing: A value that is missing, besides NaN.
+        tables: For each wide column, its sorted cut points or levels as int64 or float64.
+    """
+
+    num_features: int
+    categorical: tuple[int, ...] = ()
+    missing: float | None = None
+    tables: Mapping[int, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        state = hashlib.sha256(repr((self.num_features, self.categorical, self.missing)).encode())
+        for feature, table in sorted(self.tables.items()):
+            state.update(repr((feature, table.dtype.name, table.size)).encode() + table.tobytes())
+        return state.digest()
+
+    @property
+    def tag(self) -> np.uint32:
+        return np.frombuffer(self.digest, "<u4", 1)[0]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schema) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+
+def numeric_array(name: str, value: Any) -> Any:
+    """`value` as a NumPy or JAX array of real numbers, without changing its width."""
+    if isinstance(value, np.ma.MaskedArray):
+        value = value.astype(np.result_type(value.dtype, np.float32)).filled(np.nan)
+    if not isinstance(value, jax.Array):
+        value = np.asarray(value)
+    if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+        raise TypeError(f"{name} must be a dense array of real numbers; got dtype {value.dtype}.")
+    return value
+
+
+def fits_float32(dtype: Any) -> bool:
+    """Whether float32 holds every value of this type."""
+    return np.dtype(dtype).itemsize <= (4 if jnp.issubdtype(dtype, jnp.floating) else 2)
+
+
+def narrow(x: Any) -> Any:
+    """`x` as float32. Values beyond its range become infinite."""
+    with np.errstate(over="ignore"):
+        return x if x.dtype == np.float32 else x.astype(np.float32)
+
+
+def widen(column: np.ndarray) -> np.ndarray:
+    """A column as float64 or int64."""
+    if jnp.issubdtype(column.dtype, jnp.floating):
+        return column.astype(np.float64)
+    if column.dtype == np.uint64 and column.max(initial=0) >= 2**63:
+        raise ValueError(f"X holds {column.max()}, which is beyond int64; shift the column or cast it to float64.")
+    return column.astype(np.int64)
+
+
+def is_missing(column: np.ndarray, missing: float | None) -> np.ndarray:
+    """Which values of a widened column are missing, compared at full width."""
+    if column.dtype == np.float64:
+        return np.isnan(column) | (column == missing if missing is not None else False)
+    if missing is None or not float(missing).is_integer() or not -(2**63) <= missing < 2**63:
+        return np.zeros(column.shape, bool)
+    return column == int(missing)
+
+
+def positions(table: np.ndarray, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """How many entries of `table` are below each value, and whether the next equals it. Exact across int and float."""
+    if table.dtype == column.dtype:
+        below, up_to = (np.searchsorted(table, column, side) for side in ("left", "right"))  # type: ignore[call-overload]
+        return below, up_to > below
+    if max(_largest(table), _largest(column)) <= 2**53:
+        return positions(table.astype(np.float64), column.astype(np.float64))
+    # Python compares an int with a float exactly. NaN is the caller's to mask.
+    objects = table.astype(object), np.where(column == column, column, 0).astype(object)
+    return positions(*objects)
+
+
+def _largest(values: np.ndarray) -> int:
+    return max(-int(values.min(initial=0)), int(values.max(initial=0))) if values.dtype == np.int64 else 0
+
+
+def float_keys(x: Any, missing: float | None) -> Any:
+    """The keys of float32 features, with the named missing value as NaN."""
+    result = keys.to_keys(x)
+    if missing is None:
+        return result
+    return keys.namespace(x).where(result == keys.to_keys(narrow(np.array(missing, np.float64))), keys.MISSING, result)
+
+
+def host_keys(schema: Schema, x: np.ndarray) -> np.ndarray:
+    """int32 keys for host features of any width."""
+    result = float_keys(narrow(x), schema.missing)
+    for feature, table in schema.tables.items():
+        column = widen(x[..., feature])
+        place, found = positions(table, column)
+        if feature in schema.categorical:
+            place = np.where(found, place, -1)
+        result[..., feature] = np.where(is_missing(column, schema.missing), keys.MISSING, place)
+    return result
+
+
+def is_encoded(schema: Schema, x: Any) -> bool:
+    """Whether `x` has the type and shape of `prepare`'s result for a schema with wide columns."""
+    return bool(schema.tables) and x.dtype == np.uint32 and x.shape[-1:] == (schema.num_features + 1,)
+
+
+def check_features(schema: Schema, features: Any) -> Any:
+    """`features` as an array that `prepare` can read without loss, or an error."""
+    x = numeric_array("X", features)
+    if is_encoded(schema, x):
+        if not is_traced(x) and np.any(np.asarray(x)[..., -1] != schema.tag):
+            raise ValueError("X was encoded for another model or other bins; call encode again with this one.")
+        return x
+    if x.shape[-1:] != (schema.num_features,):
+        raise ValueError(f"X must have {schema.num_features} features on its last axis; got shape {x.shape}.")
+    if schema.tables and (is_traced(x) or (jnp.issubdtype(x.dtype, jnp.floating) and fits_float32(x.dtype))):
+        raise TypeError(
+            f"Columns {sorted(schema.tables)} hold values that float32 cannot tell apart, and X is "
+            f"{'traced' if is_traced(x) else x.dtype}. Pass a float64 or int64 NumPy array; under jit, pass "
+            "hessboost_jax.encode(model, X)."
+        )
+    return x
+
+
+def prepare(schema: Schema, x: Any) -> Any:
+    """Checked features in a form that passes whole through `jit`: float32, or uint32 keys and the tag."""
+    if is_encoded(schema, x):
+        return x
+    if not schema.tables:
+        return narrow(x)
+    tags = np.full((*x.shape[:-1], 1), schema.tag, np.uint32)
+    return np.concatenate([host_keys(schema, np.asarray(x)).view(np.uint32), tags], -1)
+
+
+def device_keys(schema: Schema, prepared: Array) -> tuple[Array, Array | None]:
+    """The keys of prepared features and, if they were encoded, which rows were encoded for this schema."""
+    if not schema.tables:
+        return float_keys(prepared, schema.missing), None
+    return prepared[..., :-1].view(jnp.int32), prepared[..., -1] == schema.tag
+
+
+def level_numbers(levels: Array, columns: Array) -> Array:
+    """For keys [rows, categorical], each one's place in its feature's `levels`, from 1; 0 if it is not there."""
+    feature = jnp.arange(len(levels), dtype=jnp.int32)[None]
+    place = jnp.minimum(keys.count_below(levels, feature, columns), levels.shape[1] - 1)
+    return jnp.where(levels[feature, place] == columns, place + 1, 0)

@@ -1,0 +1,1 @@
+"""Gradients, starting values, links and metrics."""

@@ -1,0 +1,55 @@
+"""The interface between an objective and the boosting step."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from hessboost_jax import portable
+from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._objectives.links import Head
+from hessboost_jax._settings.hyper import Hyper
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """An objective, resolved for one `Config` and one shape of labels. Margins here are in the caller's shape.
+
+    Attributes:
+        head: The outputs and the link.
+        gradients: `(margin, data, hyper) -> (grad, hess)`, for margins that include the offset. The step multiplies
+            them by the row weights, and does not read them in rows of weight 0.
+        start: `data -> float32[outputs]`, the constant margin to start from, given the offset.
+        metric: The name of the default metric.
+        label_rule: What the labels must be, in words.
+        good_labels: `y -> bool` of the same shape, on NumPy or JAX float32; None if any finite label will do.
+        constant_hessian: Whether every Hessian is 1 before weighting.
+        leaf_quantiles: If set, each output's leaves are this weighted quantile of the residuals.
+    """
+
+    head: Head
+    gradients: Callable[[Array, Dataset, Hyper], tuple[Array, Array]]
+    start: Callable[[Dataset], Array]
+    metric: str
+    label_rule: str = "finite"
+    good_labels: Callable[[Any], Any] | None = None
+    constant_hessian: bool = False
+    leaf_quantiles: tuple[float, ...] | None = None
+
+
+def offsets(head: Head, data: Dataset) -> Array | None:
+    """The data's offset in the shape of the margins."""
+    if data.offset is None:
+        return None
+    shape = head.shape(data.num_rows)
+    if data.offset.shape not in (shape, shape[:1]):
+        raise ValueError(f"offset must have shape {shape}; got {data.offset.shape}.")
+    return jnp.broadcast_to(data.offset.reshape(data.num_rows, -1), (data.num_rows, head.outputs)).reshape(shape)
+
+
+def with_offset(head: Head, margin: Array, data: Dataset) -> Array:
+    """The margins that the loss sees."""
+    offset = offsets(head, data)
+    return margin if offset is None else portable.add(margin, offset)

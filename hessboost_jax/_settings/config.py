@@ -1,0 +1,176 @@
+"""The static settings."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from hessboost_jax._arithmetic.pytrees import Replaceable
+from hessboost_jax._settings import checks
+from hessboost_jax._settings.objective import Objective
+from pallas_kernels.backends import BACKENDS
+
+OBJECTIVES = (
+    "regression",
+    "regression_l1",
+    "huber",
+    "quantile",
+    "poisson",
+    "gamma",
+    "tweedie",
+    "binary",
+    "cross_entropy",
+    "multiclass",
+    "lambdarank",
+)
+MAX_LEAVES = 1 << 16
+_CHOICES = {
+    "growth": ("leafwise", "depthwise"),
+    "precision": ("int32", "exact", "packed"),
+    "backend": BACKENDS,
+    "boosting": ("gbdt", "rf", "dart"),
+    "sampling": ("rows", "query", "goss"),
+}
+_RANGES = {
+    "max_leaves": (2, MAX_LEAVES),
+    "max_depth": (1, MAX_LEAVES),
+    "num_classes": (2, 1 << 16),
+    "packed_levels": (2, 126),
+    "max_cat_threshold": (1, 1024),
+    "lambdarank_truncation_level": (1, 1 << 29),
+}
+_FLAGS = ("vector_leaves", "boost_from_average", "stochastic_rounding", "renew_leaves", "lambdarank_norm")
+# A setting that would be ignored in silence: (setting, the setting it depends on, the values that use it).
+_ONLY_WITH = (
+    ("num_classes", "objective", ("multiclass",)),
+    ("quantiles", "objective", ("quantile",)),
+    ("sigmoid", "objective", ("binary", "lambdarank")),
+    ("label_gain", "objective", ("lambdarank",)),
+    ("lambdarank_truncation_level", "objective", ("lambdarank",)),
+    ("lambdarank_norm", "objective", ("lambdarank",)),
+    ("packed_levels", "precision", ("packed",)),
+    ("stochastic_rounding", "precision", ("packed",)),
+    ("renew_leaves", "precision", ("packed",)),
+)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(Replaceable):
+    """The settings that fix a shape or select code. Changing one compiles a new program.
+
+    Attributes:
+        objective: A LightGBM objective name, or an `Objective`.
+        growth: "leafwise" splits the best leaf next; "depthwise" goes level by level, left to right.
+        max_leaves: Leaves per tree. Unset, it is 31, but depth-wise growth with a `max_depth` may fill that depth.
+        max_depth: Splits on the longest path, or None for no limit.
+        num_classes: For "multiclass". `fit` infers it.
+        precision: How gradients become integers: "int32", "exact" or "packed".
+        backend: "auto", "triton" or "xla". All give the same bits.
+        boosting: "gbdt", "rf" (a random forest) or "dart".
+        sampling: What `Hyper.subsample` draws, "rows" or whole queries ("query"); or "goss".
+        vector_leaves: One tree for all outputs, in place of one tree for each.
+        boost_from_average: Start from the best constant, in place of zero.
+        monotone_constraints: -1, 0 or 1 for each feature.
+        interaction_constraints: Sets of feature indices. Each path of a tree stays within one set.
+        max_cat_threshold: The most levels that a sorted categorical split sends left.
+        quantiles: The level of "quantile", or a sequence of levels for one output each.
+        sigmoid: The slope of the logistic function in "binary" and "lambdarank".
+        label_gain: The gain of each relevance grade; 2**grade - 1 by default.
+        lambdarank_truncation_level: Only pairs with a row ranked this high count.
+        lambdarank_norm: Normalise each query's gradients, as LightGBM does.
+        packed_levels: Steps over the range of the gradients, and of the Hessians, in "packed" precision.
+        stochastic_rounding: In "packed" precision, round at random in place of to the nearest level.
+        renew_leaves: In "packed" precision, compute leaf values from the unrounded gradients.
+    """
+
+    objective: str | Objective = "regression"
+    growth: str = "leafwise"
+    max_leaves: int | None = None
+    max_depth: int | None = None
+    num_classes: int | None = None
+    precision: str = "int32"
+    backend: str = "auto"
+    boosting: str = "gbdt"
+    sampling: str = "rows"
+    vector_leaves: bool = False
+    boost_from_average: bool = True
+    monotone_constraints: Sequence[int] | None = None
+    interaction_constraints: Sequence[Sequence[int]] | None = None
+    max_cat_threshold: int = 32
+    quantiles: float | Sequence[float] = 0.9
+    sigmoid: float = 1.0
+    label_gain: Sequence[float] | None = None
+    lambdarank_truncation_level: int = 30
+    lambdarank_norm: bool = True
+    packed_levels: int = 30
+    stochastic_rounding: bool = True
+    renew_leaves: bool = True
+
+    def __post_init__(self) -> None:
+        vars(self).update(self._normalised())
+        self._refuse_conflicts()
+
+    @property
+    def leaf_limit(self) -> int:
+        """The most leaves that a tree can have under `max_leaves` and `max_depth`."""
+        full = 1 << min(self.max_depth or 17, 17)
+        fills_depth = self.growth == "depthwise" and self.max_depth is not None
+        return min(full, self.max_leaves or (full if fills_depth else 31))
+
+    def _normalised(self) -> dict[str, Any]:
+        """The fields, checked and hashable."""
+        values: dict[str, Any] = {name: checks.choice(name, getattr(self, name), _CHOICES[name]) for name in _CHOICES}
+        values |= {name: checks.flag(name, getattr(self, name)) for name in _FLAGS}
+        for name, limits in _RANGES.items():
+            if getattr(self, name) is not None or getattr(Config, name) is not None:
+                values[name] = checks.whole(name, getattr(self, name), *limits)
+        if callable(self.objective):
+            raise TypeError("objective is a bare function; wrap it: Config(objective=Objective(loss)).")
+        if not isinstance(self.objective, Objective):
+            checks.choice("objective", self.objective, OBJECTIVES)
+        values["sigmoid"] = checks.real("sigmoid", self.sigmoid, 0)
+        if np.ndim(self.quantiles):  # type: ignore[arg-type]
+            levels = checks.sequence("quantiles", self.quantiles)
+            values["quantiles"] = tuple(checks.real("quantiles", level, 0, 1) for level in levels)
+        else:
+            values["quantiles"] = checks.real("quantiles", self.quantiles, 0, 1)
+        if self.label_gain is not None:
+            gains = checks.sequence("label_gain", self.label_gain)
+            values["label_gain"] = tuple(checks.real("label_gain", gain, high=1e30) for gain in gains)
+            if min(gains, default=0) < 0:
+                raise ValueError(f"label_gain must not be negative; got {min(gains)}.")
+        if self.monotone_constraints is not None:
+            name = "monotone_constraints"
+            values[name] = tuple(checks.whole(name, sign, -1, 1) for sign in checks.sequence(name, getattr(self, name)))
+        if self.interaction_constraints is not None:
+            name = "interaction_constraints"
+            sets = [checks.sequence(f"each set of {name}", each) for each in checks.sequence(name, getattr(self, name))]
+            values[name] = tuple(tuple(sorted({checks.whole(name, index, 0) for index in each})) for each in sets)
+        for name in ("quantiles", "label_gain", "interaction_constraints"):
+            if values.get(name) == ():
+                raise ValueError(f"{name} is empty; leave it out, or give at least one entry.")
+        return values
+
+    def _refuse_conflicts(self) -> None:
+        if self.leaf_limit > MAX_LEAVES:
+            raise ValueError(
+                f"growth='depthwise' with max_depth={self.max_depth} could make more than {MAX_LEAVES:,} leaves; "
+                "set max_leaves."
+            )
+        for name, other, users in _ONLY_WITH:
+            if getattr(self, name) != getattr(Config, name) and getattr(self, other) not in users:
+                raise ValueError(
+                    f"{name}={getattr(self, name)!r} has no effect with {other}={getattr(self, other)!r}; "
+                    f"it needs {other}={' or '.join(map(repr, users))}."
+                )
+        if self.packed_levels % 2:
+            raise ValueError(f"packed_levels must be even, as half are for each sign; got {self.packed_levels}.")
+        if self.boosting == "rf" and self.sampling == "goss":
+            raise ValueError("boosting='rf' cannot go with sampling='goss': a forest's gradients never change.")
+        if self.vector_leaves and any(self.monotone_constraints or ()):
+            raise ValueError("vector_leaves=True cannot go with monotone_constraints; use one tree per output.")
+        if not self.renew_leaves and self.objective in ("regression_l1", "quantile"):
+            raise ValueError(f"renew_leaves=False cannot go with objective={self.objective!r}, which renews leaves.")

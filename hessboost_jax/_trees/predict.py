@@ -1,0 +1,127 @@
+"""Prediction."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from hessboost_jax import portable
+from hessboost_jax._arithmetic.pytrees import is_traced
+from hessboost_jax._data.bins import Bins
+from hessboost_jax._data.schema import check_features, device_keys, narrow, numeric_array, prepare
+from hessboost_jax._settings import checks
+from hessboost_jax._trees import walk
+from hessboost_jax._trees.model import Model, check_single
+from pallas_kernels.backends import BACKENDS
+
+_ALL_ROUNDS = 2**31 - 1
+
+
+def encode(model: Model | Bins, X: Any) -> Any:
+    """`X` as an array that keeps its meaning through `jit` and export, for a model or for bins.
+
+    It is float32 unless some column needs more width. Then it is uint32 with one more column, which names the model's
+    columns: a jitted `predict` gives NaN for rows encoded for other ones.
+    """
+    if not isinstance(model, Model | Bins):
+        raise TypeError(f"model must be a hessboost_jax.Model or Bins; got {type(model).__name__}.")
+    return prepare(model.schema, check_features(model.schema, X))
+
+
+def predict(
+    model: Model, X: Any, *, raw: bool = False, rounds: Any = None, offset: Any = None, backend: str = "auto"
+) -> Array:
+    """Predictions [...] or [..., outputs] for features [..., features].
+
+    It is a pure function, differentiable in the model's leaves and in `offset`. Its gradient in `X` is zero.
+
+    Args:
+        model: A trained model.
+        X: Any leading axes, or a single row. Under `jit`, pass `encode(model, X)` if the model has wide columns.
+        raw: Return margins, without the link.
+        rounds: Use only the first so many rounds, or a pair `(start, stop)`. They may be traced. The starting margin
+            belongs to round 0, so the margins of adjacent ranges add up.
+        offset: Added to the margins: a number, one per row, or one per row and output.
+        backend: "auto" or "xla".
+    """
+    check_single(model)
+    if checks.choice("backend", backend, BACKENDS) not in ("auto", "xla"):
+        raise ValueError(f"backend={backend!r} has no kernel for prediction; use 'auto' or 'xla'.")
+    x = encode(model, X)
+    return _predict(model, x, *_range(model, rounds), _offset(model, x, offset), checks.flag("raw", raw), False)
+
+
+def predict_stages(model: Model, X: Any, *, raw: bool = False, offset: Any = None) -> Array:
+    """The predictions after each round, in one pass: [max_rounds, ...]. Unused rounds repeat the last."""
+    check_single(model)
+    x = encode(model, X)
+    return _predict(model, x, 0, _ALL_ROUNDS, _offset(model, x, offset), checks.flag("raw", raw), True)
+
+
+def leaf_index(model: Model, X: Any) -> Array:
+    """int32[..., max_rounds * trees per round]: the leaf that each row reaches in each tree; 0 in unused rounds."""
+    check_single(model)
+    return _leaf_index(model, encode(model, X))
+
+
+def _range(model: Model, rounds: Any) -> tuple[Any, Any]:
+    if rounds is None:
+        return 0, _ALL_ROUNDS
+    ends = tuple(rounds) if isinstance(rounds, tuple | list) else (0, rounds)
+    if len(ends) != 2:
+        raise ValueError(f"rounds must be a count or a pair (start, stop); got {rounds!r}.")
+    if any(is_traced(end) and (end.ndim or not jnp.issubdtype(end.dtype, jnp.integer)) for end in ends):
+        raise TypeError(f"rounds must be integer scalars; got {rounds!r}.")
+    limit = model.max_rounds if is_traced(model.num_rounds) else int(model.num_rounds)
+    start, stop = (end if is_traced(end) else checks.whole("rounds", end, 0, limit) for end in ends)
+    if not is_traced(start, stop) and start > stop:
+        raise ValueError(f"rounds must not start after it stops; got {rounds!r}.")
+    return start, stop
+
+
+def _offset(model: Model, x: Any, offset: Any) -> Any:
+    if offset is None:
+        return None
+    offset, batch = narrow(numeric_array("offset", offset)), x.shape[:-1]
+    full = batch if model.head.flat else (*batch, model.num_outputs)
+    if offset.shape not in ((), batch, full):
+        raise ValueError(f"offset must be a number or have shape {full}; got {offset.shape}.")
+    return offset.reshape(offset.shape + (1,) * (len(full) - offset.ndim))
+
+
+def _reader(model: Model, x: Array) -> tuple[walk.Reader, Array | None]:
+    values, trusted = device_keys(model.schema, lax.stop_gradient(x).reshape(math.prod(x.shape[:-1]), x.shape[-1]))
+    return walk.read_features(model, values), trusted
+
+
+@functools.partial(jax.jit, static_argnums=(5, 6))
+def _predict(model: Model, x: Array, start: Array, stop: Array, offset: Array | None, raw: bool, stages: bool) -> Array:
+    reader, trusted = _reader(model, x)
+    used = walk.rounds_between(model, start, stop)
+    sums = walk.add_rounds(model, reader, walk.start_sums(model, reader.rows, start <= 0), used, stages=stages)
+    count = jnp.cumsum(used, dtype=jnp.int32)[:, None, None] if stages else used.sum(dtype=jnp.int32)
+    margin = walk.finish_sums(model, sums, count)
+    if trusted is not None:
+        margin = jnp.where(trusted, margin, np.float32("nan"))
+    shape = (*x.shape[:-1], *model.head.shape(1)[1:])
+
+    def finish(margin: Array) -> Array:
+        margin = model.head.by_row(margin)
+        if offset is not None:
+            margin = portable.add(margin, jnp.broadcast_to(offset, shape).reshape(margin.shape))
+        result = margin if raw else model.head.apply_link(margin)
+        return result.reshape(*x.shape[:-1], *result.shape[1:])
+
+    return jax.vmap(finish)(margin) if stages else finish(margin)
+
+
+@jax.jit
+def _leaf_index(model: Model, x: Array) -> Array:
+    reader, trusted = _reader(model, x)
+    leaf = lax.map(lambda trees: walk.round_leaves(trees, reader), model.trees)
+    leaf = leaf.reshape(leaf.shape[0] * leaf.shape[1], reader.rows)
+    return (leaf if trusted is None else jnp.where(trusted, leaf, -1)).T.reshape(*x.shape[:-1], leaf.shape[0])

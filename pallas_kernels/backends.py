@@ -1,0 +1,1 @@
+BACKENDS = ("auto", "triton", "xla")

@@ -1,0 +1,1 @@
+"""The walk from a tree's root to each row's leaf."""

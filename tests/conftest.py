@@ -1,0 +1,35 @@
+"""Tests run on the CPU. With --gpu they run on a CUDA device, and the run fails if there is none."""
+
+import os
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run on a CUDA device, and fail without one")
+
+
+def pytest_configure(config):
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if not config.getoption("--gpu"):
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    import jax
+
+    if config.getoption("--gpu"):
+        try:
+            jax.devices("cuda")
+        except RuntimeError as error:
+            raise pytest.UsageError(f"--gpu needs a CUDA device, and JAX found none: {error}") from error
+
+
+def pytest_report_header():
+    import jax
+
+    return f"jax {jax.__version__} on {jax.devices()[0].device_kind}"
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--gpu"):
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs --gpu"))
