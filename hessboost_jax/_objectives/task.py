@@ -27,6 +27,7 @@ class Task:
         good_labels: `y -> bool` of the same shape, on NumPy or JAX float32; None if any finite label will do.
         constant_hessian: Whether every Hessian is 1 before weighting.
         leaf_quantiles: If set, each output's leaves are this weighted quantile of the residuals.
+        row_loss: `(margin, data, hyper) -> float32[rows]`, a user's own loss, for the metric "loss"; else None.
     """
 
     head: Head
@@ -37,6 +38,7 @@ class Task:
     good_labels: Callable[[Any], Any] | None = None
     constant_hessian: bool = False
     leaf_quantiles: tuple[float, ...] | None = None
+    row_loss: Callable[[Array, Dataset, Hyper], Array] | None = None
 
 
 def offsets(head: Head, data: Dataset) -> Array | None:

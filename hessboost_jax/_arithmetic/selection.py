@@ -1,0 +1,58 @@
+"""Weighted quantiles by radix selection: integer sums over the bytes of keys, with no sort."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from hessboost_jax._arithmetic import floats, keys, sums
+
+
+def _whole_weights(weight: Array) -> Array:
+    """Weights scaled by a power of two and rounded up to int32, with a sum from 2**29 to 2**31."""
+    value, power = sums.scaled_total(weight)
+    scaled = floats.scale(weight, 29 - floats.exponent(value) - power)
+    return jnp.where(weight > 0, jnp.maximum(jnp.ceil(scaled).astype(jnp.int32), 1), 0)
+
+
+def select_keys(values: Array, weight: Array, group: Array, groups: int, target: Array) -> tuple[Array, Array]:
+    """For each group, the lowest key at which the running weight reaches `target`, and by how much it passes it."""
+    ordered = values ^ keys.MISSING
+
+    def next_byte(number: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        found, wanted, _ = carry
+        shift = (24 - 8 * number).astype(jnp.int32)
+        part = lax.shift_right_logical(ordered, shift)
+        live = jnp.where(part >> 8 == found[group], weight, 0)
+        counts = jax.ops.segment_sum(live, group * 256 + (part & 255), groups * 256).reshape(groups, 256)
+        running = jnp.cumsum(counts, 1, dtype=jnp.int32)
+        short = running < wanted[:, None]
+        byte = jnp.minimum(short.sum(1, dtype=jnp.int32), 255)
+        excess = jnp.take_along_axis(running, byte[:, None], 1)[:, 0] - wanted
+        return (found << 8) | byte, wanted - jnp.where(short, counts, 0).sum(1, dtype=jnp.int32), excess
+
+    found, _, excess = lax.fori_loop(0, 4, next_byte, (jnp.zeros_like(target), target, jnp.zeros_like(target)))
+    return found ^ keys.MISSING, excess
+
+
+def weighted_quantiles(values: Array, weight: Array, group: Array, groups: int, levels: Sequence[float]) -> Array:
+    """float32[outputs, groups]: each output's quantile of `values` [outputs, rows] in each of its groups.
+
+    The quantile is the lowest value at which the running weight reaches its level. Where it meets the level exactly,
+    as at the median of an even count, it is halfway to the next value. An empty group gives 0.
+    """
+    counts = _whole_weights(weight)
+
+    def quantile(values: Array, group: Array, level: Array) -> Array:
+        ranked = keys.to_keys(floats.flush(values))
+        total = jax.ops.segment_sum(counts, group, groups)
+        target = jnp.clip(jnp.ceil(floats.mul(total, level)).astype(jnp.int32), 1, jnp.maximum(total, 1))
+        low, excess = select_keys(ranked, counts, group, groups, target)
+        high = jax.ops.segment_min(jnp.where((counts > 0) & (ranked > low[group]), ranked, keys.BEYOND), group, groups)
+        middle = floats.mul(keys.from_keys(low), 0.5) + floats.mul(keys.from_keys(high), 0.5)
+        value = jnp.where((excess == 0) & (high != keys.BEYOND), middle, keys.from_keys(low))
+        return jnp.where(total > 0, floats.flush(value), 0)
+
+    return jax.vmap(quantile)(values, group, jnp.asarray(np.array(levels, np.float32)))

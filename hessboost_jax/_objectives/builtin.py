@@ -1,0 +1,186 @@
+"""The built-in objectives that treat each row alone, with LightGBM's formulas."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from hessboost_jax import portable
+from hessboost_jax._arithmetic import floats, sums
+from hessboost_jax._arithmetic.floats import div, exp, flush, mul
+from hessboost_jax._arithmetic.selection import weighted_quantiles
+from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._objectives.links import Head
+from hessboost_jax._objectives.task import Task, offsets
+from hessboost_jax._settings.config import Config
+from hessboost_jax._settings.hyper import Hyper
+
+Pair = tuple[Array, Array]
+_LEAST = np.float32(1e-15)
+"""The floor of a mean whose logarithm is a starting margin."""
+_OFFSET_STEPS = 30
+
+
+def _head(config: Config, shape: tuple[int, ...], link: str = "identity", *, several: bool = True) -> Head:
+    """The head for labels of this shape: one output for each of their columns."""
+    if len(shape) > (2 if several else 1):
+        wanted = "[rows] or [rows, outputs]" if several else "[rows]"
+        raise ValueError(f"y must have shape {wanted} for objective={config.objective!r}; got {shape}.")
+    return Head(str(config.objective), shape[1] if len(shape) == 2 else 1, len(shape) == 1, link, config.sigmoid)
+
+
+def _mean(head: Head, values: Array, data: Dataset) -> Array:
+    return sums.mean(head.by_output(values), data.row_weights)
+
+
+def _residuals(head: Head, data: Dataset) -> Array:
+    y, offset = flush(data.y), offsets(head, data)
+    y = y if head.flat else jnp.broadcast_to(y.reshape(len(y), -1), head.shape(len(y)))
+    return y if offset is None else flush(y - flush(offset))
+
+
+def _on_residual(head: Head, slope: Callable[[Array, Hyper], Array], metric: str, levels: Any = None) -> Task:
+    """An objective whose gradient is a function of margin - label and whose Hessian is taken as 1."""
+
+    def gradients(margin: Array, data: Dataset, hyper: Hyper) -> Pair:
+        y = flush(data.y)
+        return slope(margin - (y if y.ndim == margin.ndim else y[:, None]), hyper), jnp.ones_like(margin)
+
+    def start(data: Dataset) -> Array:
+        if levels is None:
+            return _mean(head, _residuals(head, data), data)
+        everyone = jnp.zeros((head.outputs, data.num_rows), jnp.int32)
+        return weighted_quantiles(head.by_output(_residuals(head, data)), data.row_weights, everyone, 1, levels)[:, 0]
+
+    return Task(head, gradients, start, metric, constant_hessian=True, leaf_quantiles=levels)
+
+
+def regression(config: Config, shape: tuple[int, ...]) -> Task:
+    return _on_residual(_head(config, shape), lambda error, _: error, "rmse")
+
+
+def regression_l1(config: Config, shape: tuple[int, ...]) -> Task:
+    head = _head(config, shape)
+    return _on_residual(head, lambda error, _: jnp.sign(flush(error)), "mae", (0.5,) * head.outputs)
+
+
+def huber(config: Config, shape: tuple[int, ...]) -> Task:
+    return _on_residual(
+        _head(config, shape), lambda error, hyper: jnp.clip(error, -hyper.huber_delta, hyper.huber_delta), "huber"
+    )
+
+
+def quantile(config: Config, shape: tuple[int, ...]) -> Task:
+    _head(config, shape, several=False)
+    levels = np.asarray(config.quantiles)
+    head = Head("quantile", levels.size, levels.ndim == 0, quantiles=tuple(levels.ravel().tolist()))
+    above, below = (np.float32(value).reshape(head.shape(1)) for value in (1 - levels, -levels))
+    return _on_residual(head, lambda error, _: jnp.where(flush(error) >= 0, above, below), "quantile", head.quantiles)
+
+
+def _log_link(
+    config: Config, shape: tuple[int, ...], terms: Callable[[Array, Array, Hyper], Pair], **rule: Any
+) -> Task:
+    head = _head(config, shape, "exp")
+
+    def start(data: Dataset) -> Array:
+        mean, offset = jnp.maximum(_mean(head, flush(data.y), data), _LEAST), offsets(head, data)
+        if offset is None:
+            return floats.log(mean)
+        top = jnp.max(jnp.where(data.row_weights[None] > 0, head.by_output(flush(offset)), -np.inf), 1)
+        exposure = sums.mean(exp(head.by_output(flush(offset)) - top[:, None]), data.row_weights)
+        return flush(floats.log(div(mean, exposure)) - top)
+
+    return Task(head, lambda margin, data, hyper: terms(margin, flush(data.y), hyper), start, head.objective, **rule)
+
+
+def poisson(config: Config, shape: tuple[int, ...]) -> Task:
+    def terms(margin: Array, y: Array, hyper: Hyper) -> Pair:
+        mean = exp(margin)
+        return mean - y, mul(mean, exp(hyper.poisson_max_delta_step))
+
+    return _log_link(config, shape, terms, label_rule="at least 0", good_labels=lambda y: y > -floats.TINY)
+
+
+def gamma(config: Config, shape: tuple[int, ...]) -> Task:
+    def terms(margin: Array, y: Array, _: Hyper) -> Pair:
+        ratio = mul(y, exp(-margin))
+        return np.float32(1) - ratio, ratio
+
+    return _log_link(config, shape, terms, label_rule="above 0", good_labels=lambda y: y >= floats.TINY)
+
+
+def tweedie(config: Config, shape: tuple[int, ...]) -> Task:
+    def terms(margin: Array, y: Array, hyper: Hyper) -> Pair:
+        low, high = (flush(np.float32(k) - hyper.tweedie_variance_power) for k in (1, 2))
+        observed, expected = mul(y, exp(mul(low, margin))), exp(mul(high, margin))
+        return expected - observed, mul(high, expected) - mul(low, observed)
+
+    return _log_link(config, shape, terms, label_rule="at least 0", good_labels=lambda y: y > -floats.TINY)
+
+
+def _match_means(head: Head, data: Dataset, target: Array, centre: Callable[[Array], Array]) -> Array:
+    """The constant margin at which, given the offset, the predictions average `target`.
+
+    `centre` maps mean predictions to margins. Each step moves by the gap between the wanted and the current means.
+    """
+    offset = offsets(head, data)
+    if offset is None:
+        return centre(target)
+
+    def step(_: Array, start: Array) -> Array:
+        predicted = head.apply_link(portable.add(offset, start.reshape(head.shape(1))))
+        return flush(start + flush(centre(target) - centre(_mean(head, predicted, data))))
+
+    return lax.fori_loop(0, _OFFSET_STEPS, step, jnp.zeros_like(target))
+
+
+def _logistic(config: Config, shape: tuple[int, ...], metric: str, **rule: Any) -> Task:
+    head = _head(config, shape, "sigmoid")
+
+    def gradients(margin: Array, data: Dataset, hyper: Hyper) -> Pair:
+        y, (p, q) = flush(data.y), floats.sigmoid_pair(mul(margin, head.slope))
+        grad, hess = mul(p, np.float32(1) - y) - mul(q, y), mul(p, q)
+        if head.objective != "binary":
+            return grad, hess
+        factor = mul(jnp.where(y > 0, hyper.scale_pos_weight, 1), head.slope)
+        return mul(grad, factor), mul(hess, mul(factor, head.slope))
+
+    def logit(mean: Array) -> Array:
+        return div(floats.log(div(jnp.maximum(mean, _LEAST), jnp.maximum(np.float32(1) - mean, _LEAST))), head.slope)
+
+    return Task(
+        head, gradients, lambda data: _match_means(head, data, _mean(head, flush(data.y), data), logit), metric, **rule
+    )
+
+
+def binary(config: Config, shape: tuple[int, ...]) -> Task:
+    return _logistic(config, shape, "logloss", label_rule="0 or 1", good_labels=lambda y: (y == 0) | (y == 1))
+
+
+def cross_entropy(config: Config, shape: tuple[int, ...]) -> Task:
+    return _logistic(config, shape, "logloss", label_rule="from 0 to 1", good_labels=lambda y: (y >= 0) & (y <= 1))
+
+
+def multiclass(config: Config, shape: tuple[int, ...]) -> Task:
+    _head(config, shape, several=False)
+    classes = config.num_classes
+    if classes is None:
+        raise ValueError("objective='multiclass' needs num_classes in the Config; only fit infers it.")
+    head = Head("multiclass", classes, False, "softmax")
+
+    def one_hot(data: Dataset) -> Array:
+        return (data.y.astype(jnp.int32)[:, None] == jnp.arange(classes, dtype=jnp.int32)[None]).astype(jnp.float32)
+
+    def gradients(margin: Array, data: Dataset, _: Hyper) -> Pair:
+        p = portable.softmax(margin)
+        return p - one_hot(data), mul(mul(p, np.float32(1) - p), classes / (classes - 1))
+
+    def start(data: Dataset) -> Array:
+        shares = _mean(head, one_hot(data), data)
+        return _match_means(head, data, shares, lambda mean: floats.log(jnp.maximum(mean, _LEAST)))
+
+    rule = f"a whole number from 0 to {classes - 1}"
+    return Task(head, gradients, start, "logloss", rule, lambda y: (y >= 0) & (y < classes) & (y // 1 == y))

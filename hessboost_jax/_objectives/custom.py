@@ -1,0 +1,62 @@
+"""A user's `Objective` as a task, with derivatives by autodiff."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from hessboost_jax._arithmetic import floats
+from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._objectives.links import Head
+from hessboost_jax._objectives.task import Task
+from hessboost_jax._settings.hyper import Hyper
+from hessboost_jax._settings.objective import Objective
+
+
+def custom(objective: Objective) -> Task:
+    """The task of a user's objective."""
+    link = "identity" if objective.link is None else "custom"
+    head = Head("custom", objective.outputs, objective.outputs == 1, link, function=objective.link)
+
+    def loss(margin: Array, label: Any, params: Any) -> Array:
+        assert objective.loss is not None
+        value = objective.loss(margin, label, params)
+        if getattr(value, "shape", None) != () or not jnp.issubdtype(value.dtype, jnp.floating):
+            raise ValueError(
+                f"The loss must return one float for one row, whose margin has shape {margin.shape}; it returned "
+                f"{jax.tree.map(lambda leaf: f'{jnp.result_type(leaf)}{list(jnp.shape(leaf))}', value)}. Sum over the "
+                "row's outputs; for a loss that couples rows, give Objective(gradients=...)."
+            )
+        return floats.as_float(value)
+
+    def row_derivatives(margin: Array, label: Any, params: Any) -> tuple[Array, Array]:
+        grad, curvature = jax.linearize(jax.grad(lambda point: loss(point, label, params)), margin)
+        if head.flat:
+            return grad, curvature(np.float32(1))
+        return grad, jnp.diagonal(jax.vmap(curvature)(jnp.eye(head.outputs, dtype=jnp.float32)))
+
+    def gradients(margin: Array, data: Dataset, hyper: Hyper) -> tuple[Array, Array]:
+        if objective.gradients is None:
+            pair = jax.vmap(row_derivatives, (0, 0, None))(margin, data.y, hyper.loss_params)
+        else:
+            pair = objective.gradients(margin, data.y, data.row_weights, hyper.loss_params)
+            if not isinstance(pair, tuple | list) or [jnp.shape(part) for part in pair] != [margin.shape] * 2:
+                raise ValueError(
+                    f"gradients must return (grad, hess), each of shape {margin.shape}; got "
+                    f"{jax.tree.map(jnp.shape, pair)}."
+                )
+        return floats.as_float(pair[0]), jnp.maximum(jnp.abs(floats.flush(pair[1])), np.float32(objective.min_hessian))
+
+    def row_loss(margin: Array, data: Dataset, hyper: Hyper) -> Array:
+        return jax.vmap(loss, (0, 0, None))(margin, data.y, hyper.loss_params)
+
+    def start(data: Dataset) -> Array:
+        given = objective.start(data.y, data.row_weights) if callable(objective.start) else objective.start
+        value = floats.as_float(0 if given is None else given)  # type: ignore[arg-type]
+        if value.shape not in ((), (head.outputs,)):
+            raise ValueError(f"start must return a number or {head.outputs} of them; got shape {value.shape}.")
+        return jnp.broadcast_to(value, (head.outputs,))
+
+    return Task(head, gradients, start, "loss", row_loss=None if objective.loss is None else row_loss)

@@ -1,0 +1,37 @@
+"""From a `Config` and a data set to the task that trains on it."""
+
+import jax
+import numpy as np
+
+from hessboost_jax._arithmetic.pytrees import is_traced
+from hessboost_jax._data import columns
+from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._objectives import builtin
+from hessboost_jax._objectives.custom import custom
+from hessboost_jax._objectives.task import Task
+from hessboost_jax._settings.config import Config
+from hessboost_jax._settings.objective import Objective
+
+
+def resolve_task(config: Config, data: Dataset) -> Task:
+    """The task, once the shapes of the labels and the presence of queries suit it."""
+    if isinstance(config.objective, Objective):
+        return custom(config.objective)
+    if not isinstance(data.y, jax.Array | np.ndarray):
+        raise TypeError(f"y must be one array for objective={config.objective!r}; only an Objective takes a pytree.")
+    if config.objective != "lambdarank":
+        return getattr(builtin, config.objective)(config, data.y.shape)
+    if data.queries is None:
+        raise ValueError("objective='lambdarank' needs group, one query id per row.")
+    from hessboost_jax._objectives.ranking import lambdarank
+
+    return lambdarank(config, data.y.shape)
+
+
+def check_labels(task: Task, data: Dataset, name: str = "y") -> None:
+    """Raises if the host can see a label that does not suit the objective."""
+    if task.good_labels is not None and not is_traced(data.y, data.weight):
+        with np.errstate(invalid="ignore"):
+            good = task.good_labels(np.asarray(data.y, np.float32))
+        rule = f"{task.label_rule} for objective={task.head.objective!r}"
+        columns.refuse_rows(name, data.y, good, rule, columns.counted(data.weight))
