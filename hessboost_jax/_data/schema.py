@@ -28,7 +28,8 @@ class Schema:
         num_features: Columns of `X`.
         categorical: The categorical columns, in order.
         missing: A value that is missing, besides NaN.
-        tables: For each wide column, its sorted cut points or levels as int64 or float64.
+        tables: For each wide column, its sorted cut points or levels as int64 or float64; or, if training went on with
+            data that neither type holds together with the old, as in `to_pairs`.
     """
 
     num_features: int
@@ -94,20 +95,24 @@ def is_missing(column: np.ndarray, missing: float | None) -> np.ndarray:
     return column == int(missing)
 
 
+def to_pairs(values: np.ndarray) -> np.ndarray:
+    """int64 or float64 values, exactly, as complex numbers: the nearest float64, and what it leaves over.
+
+    NumPy orders complex numbers by their real part first, so pairs from both types sort together.
+    """
+    pairs = values.astype(np.complex128)
+    if values.dtype == np.int64:
+        low = values & 0xFFFFFFFF
+        pairs.imag = ((values - low).astype(np.float64) - pairs.real) + low
+    return pairs
+
+
 def positions(table: np.ndarray, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """How many entries of `table` are below each value, and whether the next equals it. Exact across int and float."""
-    if table.dtype == column.dtype:
-        below, up_to = (np.searchsorted(table, column, side) for side in ("left", "right"))  # type: ignore[call-overload]
-        return below, up_to > below
-    if max(_largest(table), _largest(column)) <= 2**53:
-        return positions(table.astype(np.float64), column.astype(np.float64))
-    # Python compares an int with a float exactly. NaN is the caller's to mask.
-    objects = table.astype(object), np.where(column == column, column, 0).astype(object)
-    return positions(*objects)
-
-
-def _largest(values: np.ndarray) -> int:
-    return max(-int(values.min(initial=0)), int(values.max(initial=0))) if values.dtype == np.int64 else 0
+    if table.dtype != column.dtype:
+        table, column = to_pairs(table), to_pairs(column)
+    below = np.searchsorted(table, column, "left")
+    return below, np.searchsorted(table, column, "right") > below
 
 
 def float_keys(x: Any, missing: float | None) -> Any:

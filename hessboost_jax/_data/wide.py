@@ -1,9 +1,14 @@
 """Finds the columns that float32 would blur, and their tables of 64-bit cut points or levels."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from hessboost_jax._arithmetic import keys
 from hessboost_jax._data import cuts
-from hessboost_jax._data.schema import is_missing, narrow, widen
+from hessboost_jax._data.schema import is_missing, narrow, to_pairs, widen
+
+_INFINITY = int(keys.to_keys(np.array(np.inf, np.float32)))
 
 
 def _distinct(column: np.ndarray, weight: np.ndarray, missing: float | None) -> tuple[np.ndarray, np.ndarray]:
@@ -49,3 +54,49 @@ def level_table(column: np.ndarray, weight: np.ndarray, missing: float | None, m
     if np.all(np.abs(narrow(values)) < 2**24) and not _meets_missing(narrow(values), missing):
         return None
     return values[cuts.heaviest(weight, max_levels)]
+
+
+def _last_values(thresholds: np.ndarray) -> np.ndarray:
+    """As pairs, the highest int64 or float64 whose float32 key is at most each threshold."""
+    low, high = (
+        np.clip(keys.from_keys(key).astype(np.float64), -(2.0**128), 2.0**128) for key in (thresholds, thresholds + 1)
+    )
+    middle = (low + high) / 2
+    rounds_up = keys.to_keys(narrow(middle)) > thresholds
+    # Here integers lie closer together than floats do.
+    sparse = (np.abs(middle) > 2.0**53) & (np.abs(middle) <= 2.0**63)
+    pairs = to_pairs(np.where(rounds_up & ~sparse, np.nextafter(middle, -np.inf), middle))
+    pairs.imag = np.where(rounds_up & sparse, -1, 0)
+    return pairs
+
+
+def _plainest(pairs: np.ndarray) -> np.ndarray:
+    """Pairs as int64 or float64, if one of them holds all."""
+    if np.all((pairs.real == np.floor(pairs.real)) & (np.abs(pairs.real) < 2.0**63)):
+        return pairs.real.astype(np.int64) + pairs.imag.astype(np.int64)
+    return pairs if pairs.imag.any() else pairs.real.copy()
+
+
+def unite(
+    tables: Sequence[np.ndarray | None], used: Sequence[np.ndarray], *, categorical: bool
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """One table for a column from several sides', and the thresholds or levels that each side has `used` as its keys.
+
+    A side without a table has float32 keys. A threshold above all values becomes `BEYOND`, and one below all, -1.
+    """
+    entries, meanings = [], []
+    for table, key in zip(tables, used, strict=True):
+        if table is None:
+            inside = (key >= -_INFINITY) & (key < _INFINITY + categorical)
+            values = to_pairs(keys.from_keys(key[inside])) if categorical else _last_values(key[inside])
+        else:
+            inside = (key >= 0) & (key < len(table))
+            values = to_pairs(table)[key[inside]]
+        entries.append(values if table is None else to_pairs(table))
+        meanings.append((inside, values))
+    union = np.unique(np.concatenate(entries))
+    moved = [np.where(key < 0, np.int32(-1), keys.BEYOND) for key in used]
+    for key, (inside, values) in zip(moved, meanings, strict=True):
+        key[inside] = np.searchsorted(union, values)
+    whole = [table for table in tables if table is not None and len(table) == len(union)]
+    return whole[0] if whole else _plainest(union), moved

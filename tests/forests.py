@@ -1,0 +1,52 @@
+"""Seeded random models over given bins, and comparisons of models. Nothing here trains."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hessboost_jax._arithmetic import keys
+from hessboost_jax._objectives.links import Head
+from hessboost_jax._trees.model import empty_model
+
+REGRESSION = Head("regression")
+
+
+def random_model(bins, seed=0, *, rounds=5, spare=2, size=12, head=REGRESSION, vector=False, averaged=False):
+    rng = np.random.default_rng(seed)
+    shape = (rounds + spare, 1 if vector else head.outputs, size, head.outputs if vector else 1)
+    base = rng.normal(size=head.outputs).astype(np.float32)
+    model = jax.tree.map(np.array, empty_model(bins.schema, head, base, bins.levels, shape, averaged))
+    edges, trees = np.asarray(bins.edges), model.trees
+    for at in np.ndindex(rounds, shape[1]):
+        count = 1 if at == (1, 0) else rng.integers(size // 2, size + 1)
+        links, depths = [None], [0]
+        for split in range(count - 1):
+            leaf, feature = rng.integers(split + 1), rng.integers(len(edges))
+            if links[leaf] is not None:
+                side, parent = links[leaf]
+                side[at][parent] = split
+            trees.left[at][split], trees.right[at][split] = ~leaf, ~(split + 1)
+            links[leaf], depths[leaf] = (trees.left, split), depths[leaf] + 1
+            links.append((trees.right, split))
+            depths.append(depths[leaf])
+            trees.feature[at][split], trees.missing_left[at][split] = feature, rng.integers(2)
+            if feature in bins.schema.categorical:
+                trees.categories[at][split] = rng.integers(-(2**31), 2**31, trees.categories.shape[-1])
+            else:
+                trees.threshold[at][split] = edges[feature, rng.integers((edges[feature] != keys.BEYOND).sum() + 1)]
+        trees.gain[at][: count - 1] = rng.lognormal(0, 3, count - 1).astype(np.float32).view(np.int32)
+        trees.leaf_rows[at][:count] = rng.integers(1, 100, count)
+        trees.leaf_hessian[at][:count] = rng.random(count, np.float32).view(np.int32)
+        trees.num_leaves[at], trees.depth[at] = count, max(depths)
+        model.leaves[at][:count] = rng.normal(size=(count, shape[3]))
+    model.rates[:rounds] = np.float32(0.1).view(np.int32)
+    return jax.tree.map(jnp.asarray, model.replace(num_rounds=np.int32(rounds)))
+
+
+def assert_same(a, b):
+    """The same structure, static fields, types, shapes and bytes."""
+    assert jax.tree.structure(a) == jax.tree.structure(b)
+    for (path, x), y in zip(jax.tree_util.tree_leaves_with_path(a), jax.tree.leaves(b), strict=True):
+        x, y = np.asarray(x), np.asarray(y)
+        assert (x.dtype, x.shape) == (y.dtype, y.shape), path
+        assert x.tobytes() == y.tobytes(), path
