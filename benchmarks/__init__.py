@@ -1,0 +1,1 @@
+"""Comparisons with other boosting libraries: `benchmarks.speed` and `benchmarks.accuracy`."""
