@@ -1,0 +1,184 @@
+"""From the `metrics` argument to functions that score a data set."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from hessboost_jax._arithmetic import floats, sums
+from hessboost_jax._arithmetic.pytrees import is_traced
+from hessboost_jax._data import columns
+from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._objectives import named_metrics
+from hessboost_jax._objectives.named_metrics import Formula, Rows
+from hessboost_jax._objectives.task import Task
+from hessboost_jax._settings import checks
+from hessboost_jax._settings.config import Config
+from hessboost_jax._settings.hyper import Hyper
+
+_ALIASES = {
+    "rmse": ("l2_root", "root_mean_squared_error"),
+    "mse": ("l2", "mean_squared_error", "regression", "regression_l2"),
+    "mae": ("l1", "mean_absolute_error", "regression_l1"),
+    "logloss": (
+        *("binary_logloss", "binary", "cross_entropy", "xentropy"),
+        *("multi_logloss", "mlogloss", "multiclass", "softmax"),
+    ),
+    "error": ("binary_error", "multi_error", "merror"),
+    "auc": (),
+    "ndcg": (),
+    "huber": (),
+    "quantile": (),
+    "poisson": (),
+    "gamma": ("gamma_deviance", "gamma-deviance"),
+    "tweedie": (),
+    "loss": (),
+}
+NAMES = {alias: name for name, aliases in _ALIASES.items() for alias in (name, *aliases)}
+"""The built-in metric that each accepted name stands for, apart from ndcg@k."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Metric:
+    """Your own metric, for `metrics=`.
+
+    Attributes:
+        function: `function(prediction, y, weight)`, a JAX function that returns one number for a whole data set.
+            `weight` is all ones if the set has none. A row of weight 0 holds a copy of a row that counts.
+        name: The key in the history; by default the function's name.
+        higher_is_better: The direction for early stopping.
+        raw: Pass margins in place of predictions. Both include the offset.
+    """
+
+    function: Callable[[Array, Any, Array], Any]
+    _: dataclasses.KW_ONLY
+    name: str | None = None
+    higher_is_better: bool = False
+    raw: bool = False
+
+    def __post_init__(self) -> None:
+        if not callable(self.function) or not isinstance(self.function, Hashable):
+            raise TypeError(f"Metric needs a hashable function(prediction, y, weight); got {self.function!r}.")
+        if self.name is None:
+            name = getattr(getattr(self.function, "func", self.function), "__name__", "")
+            vars(self)["name"] = name if name.isidentifier() else "metric"
+        if not isinstance(self.name, str) or not self.name:
+            raise TypeError(f"A Metric's name must be a non-empty string; got {self.name!r}.")
+        for flag in ("higher_is_better", "raw"):
+            vars(self)[flag] = checks.flag(flag, getattr(self, flag))
+
+
+@dataclasses.dataclass(frozen=True)
+class Scorer:
+    """A metric, resolved for one task and the shapes of one data set.
+
+    Attributes:
+        name: The key in the history.
+        higher_is_better: The direction for early stopping.
+        score: `(margin, data, hyper) -> float32[]`, for margins in the caller's shape that include the offset.
+    """
+
+    name: str
+    higher_is_better: bool
+    score: Callable[[Array, Dataset, Hyper], Array]
+
+
+def _parse(name: str) -> tuple[str, int]:
+    """The built-in metric, and the ranks that it reads."""
+    if match := re.fullmatch(r"ndcg@([1-9][0-9]*)", name):
+        return "ndcg", int(match[1])
+    if name not in NAMES:
+        hint = " Did you mean 'ndcg@10', or another whole number from 1?" if name.startswith("ndcg") else ""
+        raise ValueError(
+            f"Unknown metric {name!r}.{hint or checks.suggestion(name.lower(), [*NAMES, 'ndcg@10'])} The names are "
+            f"{', '.join(_ALIASES)} and ndcg@k; for another, pass a Metric."
+        )
+    return NAMES[name], sums.MAX_ROWS
+
+
+def normalise_metrics(metrics: Any) -> tuple[str | Metric, ...] | None:
+    """`metrics` checked and hashable. None stands for the objective's own metric."""
+    if metrics is None:
+        return None
+    result: dict[Any, str | Metric] = {}
+    for metric in metrics if isinstance(metrics, list | tuple) else [metrics]:
+        if isinstance(metric, str):
+            _parse(metric)
+        elif callable(metric):
+            metric = Metric(metric)
+        elif not isinstance(metric, Metric):
+            raise TypeError(f"metrics must be a name, a function, a Metric, or a list of them; got {metric!r}.")
+        name = metric if isinstance(metric, str) else metric.name
+        if name in result:
+            raise ValueError(f"metrics has {name!r} twice; drop one, or rename it with Metric(function, name=...).")
+        result[name] = metric
+    if not result:
+        raise ValueError("metrics is empty; give at least one, or None for the objective's own.")
+    return tuple(result.values())
+
+
+def resolve_metrics(metrics: Any, task: Task, config: Config, data: Dataset) -> tuple[Scorer, ...]:
+    """The scorers, once each suits the task and the data set. Labels are checked too if the host can see them."""
+    return tuple(
+        _named(metric, task, config, data) if isinstance(metric, str) else _own(metric, task)
+        for metric in normalise_metrics(metrics) or (task.metric,)
+    )
+
+
+def _counted_rows(data: Dataset, values: Any) -> Any:
+    """Per-row arrays with the first row that counts copied over each row of weight 0, which may hold anything."""
+    if data.weight is None:
+        return values
+    counts, last = data.row_weights > 0, data.num_rows - 1
+    first = jnp.min(jnp.where(counts, jnp.arange(data.num_rows, dtype=jnp.int32), last))
+    return jax.tree.map(lambda x: jnp.where(counts.reshape(-1, *[1] * (x.ndim - 1)), x, x[first][None]), values)
+
+
+def _own(metric: Metric, task: Task) -> Scorer:
+    def score(margin: Array, data: Dataset, _: Hyper) -> Array:
+        margin, y = _counted_rows(data, (margin, data.y))
+        value = metric.function(margin if metric.raw else task.head.apply_link(margin), y, data.row_weights)
+        if not isinstance(value, Array | np.ndarray | np.number | float | int) or jnp.ndim(value):
+            raise ValueError(
+                f"Metric {metric.name!r} must return one number for the whole data set; got "
+                f"{f'shape {value.shape}' if hasattr(value, 'shape') else type(value).__name__}."
+            )
+        return floats.as_float(value)
+
+    return Scorer(str(metric.name), metric.higher_is_better, score)
+
+
+def _loss(name: str, task: Task) -> Scorer:
+    if (row_loss := task.row_loss) is None:
+        advice = "Pass metrics= with another name or a Metric" if task.metric == "loss" else f"Use {task.metric!r}"
+        raise ValueError(f"Metric 'loss' is the mean of an Objective's loss, and this objective has none. {advice}.")
+    return Scorer(name, False, lambda margin, data, hyper: sums.mean(row_loss(margin, data, hyper), data.row_weights))
+
+
+def _named(name: str, task: Task, config: Config, data: Dataset) -> Scorer:
+    kind, cutoff = _parse(name)
+    if kind == "loss":
+        return _loss(name, task)
+    formula = named_metrics.formula(name, kind, cutoff, task.head, config, data)
+    if not is_traced(data.y, data.weight):
+        _check_labels(name, formula, data)
+
+    def score(margin: Array, data: Dataset, hyper: Hyper) -> Array:
+        margin, y = _counted_rows(data, (floats.flush(margin), floats.flush(data.y)))
+        value = formula.score(Rows(task.head, margin, y, data.row_weights, data.queries), hyper)
+        readable = jnp.all(formula.good_labels(y)) & ~jnp.any(jnp.isnan(margin))
+        return jnp.where(readable & ~jnp.isnan(value), value, np.float32("nan"))
+
+    return Scorer(name, kind in ("auc", "ndcg"), score)
+
+
+def _check_labels(name: str, formula: Formula, data: Dataset) -> None:
+    y, counted = np.asarray(data.y, np.float32), columns.counted(data.weight)
+    columns.refuse_rows("y", data.y, formula.good_labels(y), f"{formula.label_rule} for metric {name!r}", counted)
+    if formula.lacks is not None and (lack := formula.lacks(y if counted is None else y[counted])):
+        raise ValueError(f"Metric {name!r} is not defined on this data set: {lack}.")

@@ -1,0 +1,137 @@
+"""Rows in rank order within their queries, sums over a query, and discounted cumulative gain.
+
+Every sum here is a binary tree over adjacent ranks. Padding only adds zeros to that tree, so a query's bits depend
+neither on the other queries nor on the width of the tiles.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from hessboost_jax._arithmetic import floats, keys, sums
+from hessboost_jax._data.queries import Queries
+from hessboost_jax._settings.config import Config
+
+_LAST = np.uint32(2**32 - 1)
+_MOST_COUNTS_PER_ROW = 32
+
+
+def label_gains(config: Config) -> np.ndarray:
+    """float32[grades], the gain of each relevance grade."""
+    gains = 2.0 ** np.arange(31) - 1 if config.label_gain is None else np.array(config.label_gain)
+    if np.any(np.diff(gains) < 0):
+        raise ValueError(f"label_gain must not fall as the grade rises; got {config.label_gain}.")
+    return np.where(gains < floats.TINY, 0, gains).astype(np.float32)
+
+
+def grade_rule(gains: np.ndarray) -> tuple[str, Callable[[Any], Any]]:
+    """What relevance grades must be, in words and as a test."""
+    words = f"a whole number from 0 to {len(gains) - 1} (label_gain has {len(gains)} grades)"
+    return words, lambda y: (y >= 0) & (y < len(gains)) & (keys.namespace(y).floor(y) == y)
+
+
+def slot_ranks(queries: Queries) -> Array:
+    """int32[width, tiles], the rank of each slot in its query, from 0."""
+    return queries.place[None] * queries.width + jnp.arange(queries.width, dtype=jnp.int32)[:, None]
+
+
+def first_tiles(place: Array) -> Array:
+    """int32[tiles], the first tile of each tile's query."""
+    return jnp.arange(len(place), dtype=jnp.int32) - place
+
+
+def discounts(queries: Queries) -> Array:
+    """1 / log2(2 + rank) for each slot."""
+    table = 1 / np.log2(2 + np.arange(max(queries.longest, queries.width), dtype=np.float64))
+    return jnp.asarray(table.astype(np.float32))[slot_ranks(queries)]
+
+
+def ranked_rows(queries: Queries, score: Array, counts: Array) -> Array:
+    """The row in each slot: highest score first, and ties in row order.
+
+    Only rows for which `counts` holds get a slot. The slots left over, at the end of each query, hold `len(score)`.
+    """
+    falling = (keys.BEYOND - keys.to_keys(floats.flush(score))).view(jnp.uint32)
+    falling = jnp.where(counts, jnp.minimum(falling, _LAST - np.uint32(1)), _LAST)
+    # Two stable passes with one unsigned key each are radix sorts on a GPU. One sort by two keys is far slower there.
+    _, order = lax.sort_key_val(falling, jnp.arange(len(score), dtype=jnp.int32))
+    _, order = lax.sort_key_val(queries.of_row.view(jnp.uint32)[order], order)
+    position = queries.bounds[queries.of_tile][None] + slot_ranks(queries)
+    order = jnp.where(counts[order], order, len(score)).at[position].get(mode="clip")
+    return jnp.where(position < queries.bounds[queries.of_tile + 1][None], order, len(score))
+
+
+def in_slots(values: Array, rows: Array) -> Array:
+    """The values of the rows in the slots, and 0 in the empty ones."""
+    return values.at[rows].get(mode="fill", fill_value=0)
+
+
+def tree_sum(x: Array, axis: int) -> Array:
+    """The sum over a short axis of flushed values, neighbours first."""
+    while (size := x.shape[axis]) > 1:
+        x = jnp.pad(x, [(0, size % 2 if each == axis else 0) for each in range(x.ndim)]) if size % 2 else x
+        x = lax.slice_in_dim(x, 0, None, 2, axis) + lax.slice_in_dim(x, 1, None, 2, axis)
+    return x.squeeze(axis)
+
+
+def join_tiles(queries: Queries, x: Array) -> Array:
+    """Goes on with `tree_sum` over the last axis, of leading tiles. Each query's sum ends up in its first tile."""
+    tiles = x.shape[-1]
+    tile = jnp.arange(tiles, dtype=jnp.int32)
+
+    def double(level: Array, x: Array) -> Array:
+        step = np.int32(1) << level.astype(jnp.int32)
+        partner = jnp.minimum(tile + step, tiles - 1)
+        same_query = (tile + step < tiles) & (queries.place[partner] >= step)
+        return x + lax.select(jnp.broadcast_to(same_query, x.shape), x[..., partner], jnp.zeros_like(x))
+
+    return lax.fori_loop(0, max(queries.longest // queries.width - 1, 0).bit_length(), double, x)
+
+
+def query_sums(queries: Queries, x: Array) -> Array:
+    """[..., tiles]: for each tile, the sum of flushed `x` [..., width, tiles] over the slots of its query."""
+    return join_tiles(queries, tree_sum(x, x.ndim - 2))[..., first_tiles(queries.place)]
+
+
+def row_gains(gains: np.ndarray, y: Array) -> Array:
+    """The gain of each label, or NaN if it is no grade."""
+    grade = jnp.clip(y.astype(jnp.int32), 0, len(gains) - 1)
+    return jnp.where(grade_rule(gains)[1](floats.as_float(y)), jnp.asarray(gains)[grade], np.float32("nan"))
+
+
+def ideal_gains(queries: Queries, gains: np.ndarray, y: Array, counts: Array) -> Array:
+    """The gain in each slot when the rows are in the best order."""
+    grades = len(gains)
+    if queries.count * grades > min(_MOST_COUNTS_PER_ROW * len(y), 1 << 30):
+        return in_slots(row_gains(gains, y), ranked_rows(queries, floats.as_float(y), counts))
+    # With few grades, counting them is cheaper than sorting.
+    cell = queries.of_row * grades + (grades - 1 - jnp.clip(y.astype(jnp.int32), 0, grades - 1))
+    rows_by_grade = jax.ops.segment_sum(counts.astype(jnp.int32), cell, queries.count * grades).reshape(-1, grades)
+    ends = jnp.cumsum(rows_by_grade, 1, dtype=jnp.int32)
+    better_grades = keys.count_below(ends, queries.of_tile[None], slot_ranks(queries) + 1)
+    return jnp.asarray(np.append(gains[::-1], np.float32(0)))[better_grades]
+
+
+def discounted(queries: Queries, gain: Array, cutoff: int) -> Array:
+    """Each slot's term of the discounted cumulative gain over the first `cutoff` ranks."""
+    return jnp.where(slot_ranks(queries) < min(cutoff, queries.longest), floats.mul(gain, discounts(queries)), 0)
+
+
+def ndcg(queries: Queries, gains: np.ndarray, cutoff: int, score: Array, y: Array, weight: Array) -> Array:
+    """The mean NDCG of the queries. Each weighs the mean weight of its rows, and scores 1 if it has nothing to gain."""
+    counts = weight > 0
+    rows = ranked_rows(queries, score, counts)
+    weight = floats.scale(weight, -floats.exponent(jnp.max(weight)))
+    terms = [
+        discounted(queries, in_slots(row_gains(gains, y), rows), cutoff),
+        discounted(queries, ideal_gains(queries, gains, y, counts), cutoff),
+        in_slots(weight, rows),
+        floats.as_float(rows < len(y)),
+    ]
+    actual, ideal, total_weight, size = query_sums(queries, jnp.stack(terms))
+    query_weight = jnp.where(queries.place == 0, floats.div(total_weight, jnp.maximum(size, 1)), 0)
+    return sums.mean(jnp.where(ideal > 0, floats.div(actual, ideal), 1), query_weight)

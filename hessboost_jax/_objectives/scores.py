@@ -1,0 +1,102 @@
+"""The formulas of the row-wise metrics and of AUC. Arrays are [outputs, rows], and weights are [rows]."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from hessboost_jax._arithmetic import floats, keys, sums
+from hessboost_jax._arithmetic.floats import div, exp, flush, log, mul
+
+_ONE = np.float32(1)
+_LEAST_PROBABILITY = np.float32(1e-15)
+
+
+def average(terms: Array, weight: Array) -> Array:
+    """The weighted mean over rows, and then the plain mean over outputs."""
+    return _over_outputs(sums.mean(terms, weight))
+
+
+def _over_outputs(values: Array) -> Array:
+    return values[0] if len(values) == 1 else sums.mean(values)
+
+
+def mean_square(error: Array, weight: Array, *, root: bool) -> Array:
+    """The mean squared error or its root. Errors are scaled first, so that no square leaves the range of float32."""
+    power = jnp.max(floats.exponent(error))
+    scaled = floats.scale(error, -power)
+    mean = average(mul(scaled, scaled), weight)
+    return floats.scale(floats.sqrt(mean), power) if root else floats.scale(floats.scale(mean, power), power)
+
+
+def huber(error: Array, delta: Array) -> Array:
+    """Half the squared error up to `delta`, and linear beyond."""
+    inner = jnp.minimum(jnp.abs(error), delta)
+    return mul(inner, jnp.abs(error) - mul(inner, 0.5))
+
+
+def pinball(error: Array, levels: tuple[float, ...]) -> Array:
+    """The quantile loss of prediction - label, with one level for each output."""
+    level = np.array(levels)[:, None]
+    return mul(error, jnp.where(error >= 0, (1 - level).astype(np.float32), -level.astype(np.float32)))
+
+
+def logistic_loss(logit: Array, y: Array) -> Array:
+    """The log loss from log odds, which loses nothing where the probability rounds to 0 or 1."""
+    return mul(jnp.abs(logit), jnp.where(logit > 0, _ONE - y, y)) + floats.log1p(exp(-jnp.abs(logit)))
+
+
+def surprise(probability: Array) -> Array:
+    """-log(probability), kept finite at 0. NaN outside [0, 1]."""
+    value = -log(jnp.maximum(probability, _LEAST_PROBABILITY))
+    return jnp.where((probability >= 0) & (probability <= 1), value, np.float32("nan"))
+
+
+def _exprel(x: Array) -> Array:
+    """(e**x - 1) / x for x <= 0, which is 1 at 0."""
+    series = floats.as_float(1 / math.factorial(8))
+    for k in range(7, 0, -1):
+        series = mul(series, x) + np.float32(1 / math.factorial(k))
+    return jnp.where(x > -0.5, series, div(exp(x) - _ONE, x))
+
+
+def deviance(log_mean: Array, y: Array, power: ArrayLike) -> Array:
+    """The Tweedie unit deviance for a power from 1 (Poisson) to 2 (gamma).
+
+    The usual formula divides by 1 - power and 2 - power, and cancels near both ends. With t = log(y / mean), this equal
+    form does not: 2 t mean**(2 - power) (e**t exprel((1 - power) t) - exprel((2 - power) t)). Each exprel of a positive
+    argument x is taken as e**x exprel(-x).
+    """
+    low, high = (flush(np.float32(k) - floats.as_float(power)) for k in (1, 2))
+    t = flush(log(y) - log_mean)
+    base, rise = mul(high, log_mean), mul(high, t)
+    observed = mul(exp(base + jnp.maximum(t, rise)), _exprel(mul(low, jnp.abs(t))))
+    expected = mul(exp(base + jnp.maximum(rise, 0)), _exprel(-jnp.abs(rise)))
+    return mul(jnp.where(y == 0, div(exp(base), high), mul(t, observed - expected)), 2)
+
+
+def _running_weight(weight: Array) -> Array:
+    """Running sums in units of 2**-30 of the largest weight, exact in two words until they become floats."""
+    scaled = floats.scale(weight, 30 - jnp.max(floats.exponent(weight), 1, keepdims=True))
+    whole = jnp.round(scaled).astype(jnp.int32).view(jnp.uint32)
+    low = jnp.cumsum(whole, 1, dtype=jnp.uint32)
+    high = jnp.cumsum(low < whole, 1, dtype=jnp.int32)
+    return sums.to_float([high, (low >> np.uint32(16)).view(jnp.int32), (low & np.uint32(0xFFFF)).view(jnp.int32)])
+
+
+def auc(score: Array, y: Array, weight: Array) -> Array:
+    """The chance that a positive row scores above a negative one, with ties counted half. NaN without both kinds.
+
+    A row is positive with `y` times its weight, and negative with the rest.
+    """
+    rising = (keys.to_keys(score) ^ keys.MISSING).view(jnp.uint32)
+    rising, order = lax.sort_key_val(rising, lax.broadcasted_iota(jnp.int32, score.shape, 1))
+    y, weight = jnp.take_along_axis(y, order, 1), weight[order]
+    up_to = _running_weight(mul(weight, _ONE - y))
+    below = jnp.pad(up_to[:, :-1], ((0, 0), (1, 0)))
+    changes, total = rising[:, 1:] != rising[:, :-1], up_to[:, -1:]
+    before_ties = lax.cummax(jnp.where(jnp.pad(changes, ((0, 0), (1, 0))), below, 0), 1)
+    after_ties = lax.cummin(jnp.where(jnp.pad(changes, ((0, 0), (0, 1))), up_to, total), 1, reverse=True)
+    return _over_outputs(sums.mean(div(before_ties + after_ties, mul(total, 2)), mul(weight, y)))
