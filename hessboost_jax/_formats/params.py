@@ -1,0 +1,276 @@
+"""From LightGBM's and XGBoost's parameters to our settings."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Mapping, Sized
+from typing import Any, NamedTuple
+
+from hessboost_jax._data.bins import MAX_BINS
+from hessboost_jax._formats import param_names as names
+from hessboost_jax._formats.param_names import LIGHTGBM, XGBOOST
+from hessboost_jax._objectives.metrics import normalise_metrics
+from hessboost_jax._settings import checks
+from hessboost_jax._settings.config import MAX_LEAVES, Config
+from hessboost_jax._settings.hyper import RANGES, Hyper
+
+# Settings that count only when another has certain values: (settings, the other, its values).
+_ONLY_WITH = (
+    (("quantiles",), "objective", ("quantile",)),
+    (("sigmoid",), "objective", ("binary", "lambdarank")),
+    (("label_gain", "lambdarank_truncation_level", "lambdarank_norm"), "objective", ("lambdarank",)),
+    (("scale_pos_weight",), "objective", ("binary",)),
+    (("poisson_max_delta_step",), "objective", ("poisson",)),
+    (("packed_levels", "stochastic_rounding", "renew_leaves"), "precision", ("packed",)),
+    (("top_rate", "other_rate"), "sampling", ("goss",)),
+    (("drop_rate", "skip_drop", "max_drop", "uniform_drop"), "boosting", ("dart",)),
+)
+_CONFIG_FIELDS = tuple(field.name for field in dataclasses.fields(Config))
+
+
+class Settings(NamedTuple):
+    """The result of `from_params`, for `fit(X, y, config, hyper, **options)`."""
+
+    config: Config
+    hyper: Hyper
+    options: dict[str, Any]
+
+
+@dataclasses.dataclass
+class _Draft:
+    """Values by our names, the name that each was given under, and what the warning will say."""
+
+    values: dict[str, Any] = dataclasses.field(default_factory=dict)
+    given: dict[str, str] = dataclasses.field(default_factory=dict)
+    unused: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    def put(self, key: str, value: Any, name: str) -> None:
+        if key in self.values and self.values[key] != value:
+            raise ValueError(
+                f"{self.given[key]} and {name} both set {key}, to {self.values[key]!r} and {value!r}; keep one."
+            )
+        self.values[key] = value
+        self.given.setdefault(key, name)
+
+    def move(self, source: str, key: str, value: Any) -> None:
+        """Sets `key` in place of `source`."""
+        del self.values[source]
+        self.put(key, value, self.given[source])
+
+    def drop(self, key: str, reason: str) -> None:
+        if self.values.pop(key, None) is not None:
+            self.unused.append(f"{self.given[key]} ({reason})")
+
+
+def from_params(params: Mapping[str, Any]) -> Settings:
+    """Turns LightGBM's or XGBoost's parameters into `(config, hyper, options)`.
+
+    Settings that are left out, or None, keep this library's defaults, not the peer's. A misspelt or unsupported name
+    or value is an error. One warning names all that has no effect, or works differently here.
+
+        >>> config, hyper, options = from_params({"objective": "binary:logistic", "max_depth": 4, "n_estimators": 50})
+        >>> config.objective, config.growth, options
+        ('binary', 'depthwise', {'num_rounds': 50})
+    """
+    if not isinstance(params, Mapping):
+        raise TypeError(f"params must be a dict of names and values; got {type(params).__name__}.")
+    draft = _Draft()
+    for name, value in params.items():
+        _read(draft, name, value)
+    library = _library(draft, [name for name, value in params.items() if value is not None])
+    for translate in (_objective, _tree_size, _boosting, _sampling, _columns, _metrics):
+        translate(draft, library)
+    _drop_unused(draft)
+    settings = _build(draft)
+    unused = [f"these have no effect here: {', '.join(draft.unused)}"] if draft.unused else []
+    if messages := unused + draft.notes:
+        warnings.warn(f"from_params: {'; '.join(messages)}.", stacklevel=2)
+    return settings
+
+
+def _read(draft: _Draft, name: str, value: Any) -> None:
+    known = {*names.KEYS, *names.NO_EFFECT, *names.OTHER_SEEDS, *names.UNSUPPORTED}
+    if name not in known:
+        if name in (*_CONFIG_FIELDS, *RANGES):
+            raise ValueError(f"{name!r} is this library's own setting; set it with replace on the result's parts.")
+        hint = checks.suggestion(str(name).lower(), sorted(known))
+        raise ValueError(f"{name!r} is not a training parameter of LightGBM or XGBoost.{hint}")
+    key = names.KEYS.get(name)
+    if key == "objective" and callable(value):
+        raise TypeError(f"{name} is a function written for another library; use Config(objective=Objective(loss)).")
+    if value is None:
+        if key == "objective":
+            draft.notes.append(f"{name} is None, so it is 'regression'; a classifier needs it named")
+    elif key is not None:
+        value = names.SETTINGS[key].read(name, value)
+        if value is not None and not (key == "missing" and isinstance(value, float) and math.isnan(value)):
+            _put_read(draft, key, value, name)
+    elif name in names.NO_EFFECT:
+        draft.unused.append(name)
+    elif name in names.OTHER_SEEDS:
+        draft.unused.append(f"{name} (seed decides every draw)")
+    else:
+        _refuse_unless_off(name, value)
+
+
+def _put_read(draft: _Draft, key: str, value: Any, name: str) -> None:
+    """Puts a value. An objective's spelling is kept besides, as it tells the library."""
+    if key == "objective":
+        if value not in names.OBJECTIVES:
+            nearest = names.NEAREST_OBJECTIVES.get(value)
+            hint = f" The nearest is {nearest!r}." if nearest else checks.suggestion(value, names.OBJECTIVES)
+            raise ValueError(f"{name}={value!r} is not supported.{hint} For your own loss, use Objective.")
+        draft.values["spelling"], value = value, names.OBJECTIVES[value]
+    draft.put(key, value, name)
+
+
+def _refuse_unless_off(name: str, value: Any) -> None:
+    entry = names.UNSUPPORTED[name]
+    empty = isinstance(value, Sized) and getattr(value, "ndim", 1) > 0 and len(value) == 0
+    if empty or (entry.off and entry.read(name, value) in entry.off):
+        return
+    allowed = f", or set it to {' or '.join(map(repr, entry.off))}" if entry.off else ""
+    raise ValueError(f"{name}={value!r} is not supported; leave it out{allowed}. {entry.advice}".rstrip())
+
+
+def _library(draft: _Draft, given: list[str]) -> str | None:
+    """Whose parameters these are, if the objective or the names tell."""
+    if (spelling := draft.values.get("spelling")) is not None:
+        return XGBOOST if ":" in spelling else LIGHTGBM
+    owners = {names.OWNERS[name] for name in given if name in names.OWNERS}
+    if "tree_method" in given or (not owners and any(name in names.XGBOOST_HABITS for name in given)):
+        owners.add(XGBOOST)
+    return owners.pop() if len(owners) == 1 else None
+
+
+def _objective(draft: _Draft, library: str | None) -> None:
+    values = draft.values
+    objective, spelling = values.get("objective", "regression"), values.pop("spelling", None)
+    if spelling in names.OBJECTIVE_NOTES:
+        draft.notes.append(f"with {spelling!r}, {names.OBJECTIVE_NOTES[spelling]}")
+    if "alpha" in values:
+        key = {"quantile": "quantiles", "huber": "huber_delta"}.get(objective) if library == LIGHTGBM else "reg_alpha"
+        if key is None:
+            draft.drop("alpha", "LightGBM reads it only for quantile and huber; the L1 penalty is reg_alpha")
+        else:
+            draft.move("alpha", key, values["alpha"])
+    if values.get("num_classes") in (0, 1) and objective != "multiclass":
+        del values["num_classes"]
+    if values.get("ndcg_exp_gain") is False:
+        draft.move("ndcg_exp_gain", "label_gain", tuple(range(256)))
+    values.pop("ndcg_exp_gain", None)
+    if library != XGBOOST:
+        return
+    if objective == "poisson" and "max_delta_step" in values:
+        draft.put("poisson_max_delta_step", values["max_delta_step"], draft.given["max_delta_step"])
+    if objective in ("regression", "cross_entropy") and values.get("scale_pos_weight", 1) != 1:
+        raise ValueError(f"scale_pos_weight is not supported with objective={spelling or objective!r}; use weight=.")
+
+
+def _tree_size(draft: _Draft, library: str | None) -> None:
+    values = draft.values
+    depth, leaves = values.pop("max_depth", None), values.pop("max_leaves", None)
+    as_xgboost = (library == XGBOOST or "growth" in values) and draft.given.get("max_leaves") not in names.OWNERS
+    if as_xgboost and (depth, leaves) != (None, None):
+        values.setdefault("growth", "depthwise")
+    if leaves == 0 or (leaves is None and depth is not None and as_xgboost):
+        if not depth or depth >= MAX_LEAVES.bit_length():
+            raise ValueError(
+                f"A tree needs a size of at most {MAX_LEAVES:,} leaves: set max_leaves above 0, or max_depth from 1 "
+                f"to {MAX_LEAVES.bit_length() - 1}."
+            )
+        leaves = None if values.get("growth") == "depthwise" else 1 << depth
+    elif library is None and leaves is None and (depth or 0) >= 5:
+        draft.notes.append(
+            "max_depth limits leaf-wise trees of 31 leaves, as in LightGBM; for XGBoost's, add grow_policy='depthwise'"
+        )
+    values |= {"max_depth": depth or None, "max_leaves": leaves}
+
+
+def _boosting(draft: _Draft, library: str | None) -> None:
+    values = draft.values
+    if values.get("boosting") == "goss":
+        draft.move("boosting", "sampling", "goss")
+    if library == XGBOOST and values.get("drop_rate") and values.get("boosting", "gbdt") == "gbdt":
+        values["boosting"] = "dart"
+    if values.get("boosting") != "dart":
+        return
+    if library == XGBOOST:
+        draft.notes.append("DART scales trees as LightGBM's does, not as XGBoost's")
+    if values.pop("uniform_drop", True) is False:
+        draft.notes.append("DART always drops rounds uniformly, whatever uniform_drop says")
+
+
+def _sampling(draft: _Draft, library: str | None) -> None:
+    values = draft.values
+    never = values.get("subsample_freq", 0 if library == LIGHTGBM else 1) == 0
+    if never:
+        values.pop("subsample_freq", None)
+        if 0 < values.get("subsample", 1) < 1:
+            draft.drop("subsample", "LightGBM samples rows only if bagging_freq is above 0")
+    by_query = values.pop("bagging_by_query", False)
+    if values.get("sampling") == "goss":
+        if by_query or values.get("subsample", 1) != 1:
+            raise ValueError(f"GOSS cannot go with {draft.given['bagging_by_query' if by_query else 'subsample']}.")
+    elif by_query:
+        values["sampling"] = "query"
+
+
+def _columns(draft: _Draft, library: str | None) -> None:
+    values = draft.values
+    if "feature_types" in values:
+        draft.move("feature_types", "categorical", values["feature_types"])
+    if values.pop("zero_as_missing", False):
+        draft.put("missing", 0, "zero_as_missing")
+    if values.pop("min_data_in_bin", 1) > 1:
+        draft.unused.append("min_data_in_bin (a bin may hold one row)")
+    if library == XGBOOST and values.get("max_bins") == 256:
+        values["max_bins"] = 255
+        draft.notes.append("max_bin=256 is taken as 255, so that the bins and the one for missing values fit a byte")
+    if library == XGBOOST and "interaction_constraints" in values:
+        draft.notes.append(
+            "a feature in no set of interaction_constraints is not used, unlike in XGBoost; give it a set of its own"
+        )
+
+
+def _metrics(draft: _Draft, library: str | None) -> None:
+    values = draft.values
+    metrics = ["ndcg" if name == "lambdarank" else name for name in values.pop("metrics", ())]
+    if "eval_at" in values and not metrics and values.get("objective") == "lambdarank":
+        metrics = ["ndcg"]
+    if "ndcg" in metrics and "eval_at" in values:
+        place = metrics.index("ndcg")
+        metrics[place : place + 1] = [f"ndcg@{rank}" for rank in sorted(values.pop("eval_at"))]
+    draft.drop("eval_at", "it needs metric='ndcg'")
+    first_only = values.pop("first_metric_only", False)
+    if not values.get("patience"):
+        values.pop("patience", None)
+    elif library == XGBOOST:
+        # XGBoost stops on its last metric, and fit on its first.
+        metrics = metrics[-1:] + metrics[:-1]
+    elif len(metrics) > 1 and not first_only:
+        draft.notes.append(f"early stopping watches only the first metric, {metrics[0]}")
+    if metrics:
+        values["metrics"] = normalise_metrics(list(dict.fromkeys(metrics)))
+
+
+def _drop_unused(draft: _Draft) -> None:
+    for keys, other, users in _ONLY_WITH:
+        if (value := draft.values.get(other, getattr(Config, other))) not in users:
+            for key in keys:
+                draft.drop(key, f"unused with {other}={value!r}")
+
+
+def _build(draft: _Draft) -> Settings:
+    values = draft.values
+    try:
+        config = Config(**{key: values.pop(key) for key in _CONFIG_FIELDS if key in values})
+        hyper = Hyper(**{key: values.pop(key) for key in RANGES if key in values})
+        checks.whole("num_rounds", values.get("num_rounds", 0), 0)
+        checks.whole("max_bins", values.get("max_bins", 2), 2, MAX_BINS)
+    except ValueError as error:
+        key = str(error).replace("=", " ").split()[0]
+        name = draft.given.get(key, key)
+        raise ValueError(str(error) if name == key else f"{error} It was given as {name}.") from None
+    return Settings(config, hyper, values)
