@@ -110,9 +110,9 @@ def div(a: ArrayLike, b: ArrayLike) -> Array:
 
 
 @jax.jit
-def sqrt(x: ArrayLike) -> Array:
+def sqrt(value: ArrayLike) -> Array:
     """The correctly rounded square root, by the same correction as `div`."""
-    x = flush(x)
+    x = flush(value)
     odd = exponent(x) & 1
     square = _significand(to_bits(x)) << odd
     root = jnp.sqrt(as_float(square) * np.float32(2**23)).astype(jnp.int32)
@@ -142,9 +142,9 @@ def exp(x: ArrayLike) -> Array:
 
 
 @jax.jit
-def log(x: ArrayLike) -> Array:
+def log(value: ArrayLike) -> Array:
     """The natural logarithm within two units in the last place."""
-    x = flush(x)
+    x = flush(value)
     shifted = to_bits(x) - np.float32(math.sqrt(0.5)).view(np.int32)
     power = shifted >> 23
     near_one = from_bits(to_bits(x) - (power << 23))
@@ -167,9 +167,9 @@ def log1p(x: ArrayLike) -> Array:
 
 
 @jax.jit
-def sigmoid_pair(x: ArrayLike) -> tuple[Array, Array]:
-    """sigmoid(x) and 1 - sigmoid(x), each with full relative accuracy."""
-    x = flush(x)
+def sigmoid_pair(logit: ArrayLike) -> tuple[Array, Array]:
+    """sigmoid(logit) and 1 - sigmoid(logit), each with full relative accuracy."""
+    x = flush(logit)
     odds = exp(-jnp.abs(x))
     larger = div(1, odds + np.float32(1))
     smaller = mul(odds, larger)

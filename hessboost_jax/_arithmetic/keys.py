@@ -11,6 +11,8 @@ MISSING = np.int32(-(2**31))
 BEYOND = np.int32(2**31 - 1)
 """Above the key of every value. It pads sorted tables, and as a threshold it sends all values left."""
 _INFINITY = 255 << 23
+_STEPS_AT_ONCE = 8
+"""Of a binary search. With one table, each unrolled step doubles the time that XLA takes to compile for the CPU."""
 
 
 def namespace(x: Any) -> Any:
@@ -37,8 +39,14 @@ def count_below(tables: Array, table: Array, keys: Array) -> Array:
     """How many entries of sorted `tables[table]` are below each key. `table` broadcasts against `keys`."""
     size = tables.shape[1]
     flat, first = tables.reshape(-1), table * size
-    count = jnp.zeros_like(keys)
-    for bit in reversed(range(size.bit_length())):
-        probe = lax.min(count + (1 << bit), np.int32(size))
-        count = jnp.where(flat.at[first + probe - 1].get(mode="promise_in_bounds") < keys, probe, count)
-    return count
+    turns = max(1, -(-size.bit_length() // _STEPS_AT_ONCE))
+    steps = -(-size.bit_length() // turns)
+
+    def turn(number: Array | int, count: Array) -> Array:
+        lowest = jnp.asarray((turns - 1 - number) * steps, jnp.int32)
+        for bit in reversed(range(steps)):
+            probe = lax.min(count + (np.int32(1 << bit) << lowest), np.int32(size))
+            count = jnp.where(flat.at[first + probe - 1].get(mode="promise_in_bounds") < keys, probe, count)
+        return count
+
+    return turn(0, jnp.zeros_like(keys)) if turns == 1 else lax.fori_loop(0, turns, turn, jnp.zeros_like(keys))

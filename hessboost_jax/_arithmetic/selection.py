@@ -25,7 +25,7 @@ def select_keys(values: Array, weight: Array, group: Array, groups: int, target:
         found, wanted, _ = carry
         shift = (24 - 8 * number).astype(jnp.int32)
         part = lax.shift_right_logical(ordered, shift)
-        live = jnp.where(part >> 8 == found[group], weight, 0)
+        live = jnp.where((part >> 8) & 0xFFFFFF == found[group], weight, 0)
         counts = jax.ops.segment_sum(live, group * 256 + (part & 255), groups * 256).reshape(groups, 256)
         running = jnp.cumsum(counts, 1, dtype=jnp.int32)
         short = running < wanted[:, None]
@@ -48,11 +48,14 @@ def weighted_quantiles(values: Array, weight: Array, group: Array, groups: int, 
     def quantile(values: Array, group: Array, level: Array) -> Array:
         ranked = keys.to_keys(floats.flush(values))
         total = jax.ops.segment_sum(counts, group, groups)
-        target = jnp.clip(jnp.ceil(floats.mul(total, level)).astype(jnp.int32), 1, jnp.maximum(total, 1))
-        low, excess = select_keys(ranked, counts, group, groups, target)
+        share = floats.mul(total, level)
+        # Float32 rounds the total, which would hide the median's tie between equal weights such as 0.1.
+        target = jnp.where(level == 0.5, total - (total >> 1), jnp.ceil(share).astype(jnp.int32))
+        is_whole = jnp.where(level == 0.5, total & 1 == 0, share == jnp.ceil(share))
+        low, excess = select_keys(ranked, counts, group, groups, jnp.clip(target, 1, jnp.maximum(total, 1)))
         high = jax.ops.segment_min(jnp.where((counts > 0) & (ranked > low[group]), ranked, keys.BEYOND), group, groups)
         middle = floats.mul(keys.from_keys(low), 0.5) + floats.mul(keys.from_keys(high), 0.5)
-        value = jnp.where((excess == 0) & (high != keys.BEYOND), middle, keys.from_keys(low))
+        value = jnp.where(is_whole & (excess == 0) & (high != keys.BEYOND), middle, keys.from_keys(low))
         return jnp.where(total > 0, floats.flush(value), 0)
 
     return jax.vmap(quantile)(values, group, jnp.asarray(np.array(levels, np.float32)))

@@ -110,7 +110,8 @@ def _missing(missing: Any) -> float | None:
         raise TypeError(f"missing must be a number or None; got {missing!r}.")
     if missing is None or math.isnan(missing):
         return None
-    return int(missing) if float(missing).is_integer() and abs(missing) <= 2**63 else float(missing)
+    value: Any = missing
+    return int(value) if float(value).is_integer() and abs(int(value)) <= 2**63 else float(value)
 
 
 def _sample(rows: int, weight: Any, seed: Any, size: int, xp: Any) -> tuple[Any, Any]:
@@ -121,6 +122,7 @@ def _sample(rows: int, weight: Any, seed: Any, size: int, xp: Any) -> tuple[Any,
     ids = xp.arange(rows, dtype=np.int32)
     draws = hashing.draw(hashing.draw(seed.astype(np.uint32), hashing.Stream.BIN_SAMPLE), ids)
     priority = xp.where(weight > 0, (draws >> np.uint32(2)).astype(np.int32), keys.BEYOND)
+    picked: Any
     if xp is np:
         picked = np.sort(np.argpartition((priority.astype(np.int64) << 32) | ids, size)[:size])
     else:

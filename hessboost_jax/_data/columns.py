@@ -76,8 +76,6 @@ def finite(name: str, value: Any, rows: int, weight: Any, *, keep_integers: bool
 
 def labels(y: Any, rows: int, weight: Any) -> Any:
     """`y` as an array, or as a pytree of arrays. A list, or a tuple of numbers, is an array."""
-    if y is None:
-        raise TypeError("y is None; a data set needs labels.")
 
     def is_array(node: Any) -> bool:
         return isinstance(node, list) or (type(node) is tuple and all(np.isscalar(item) for item in node))
@@ -85,4 +83,6 @@ def labels(y: Any, rows: int, weight: Any) -> Any:
     def check(path: Any, leaf: Any) -> Array:
         return finite(f"y{jax.tree_util.keystr(path)}", leaf, rows, weight, keep_integers=True)
 
+    if not jax.tree.leaves(y, is_leaf=is_array):
+        raise TypeError(f"y is {y!r}; a data set needs labels.")
     return jax.tree_util.tree_map_with_path(check, y, is_leaf=is_array)

@@ -40,8 +40,8 @@ def distinct(column: Any, weight: Any) -> tuple[Any, Any]:
         return values, np.bincount(run, weight, len(values)).astype(np.int32)
     column = jnp.where((column == keys.MISSING) | (weight == 0), keys.BEYOND, column)
     column, weight = lax.sort((column, jnp.where(column == keys.BEYOND, 0, weight)), num_keys=1, is_stable=False)
-    run = jnp.cumsum(column != jnp.concatenate([column[:1], column[:-1]]), dtype=jnp.int32)
-    return jnp.full_like(column, keys.BEYOND).at[run].min(column), jax.ops.segment_sum(weight, run, column.size)
+    place = jnp.cumsum(column != jnp.concatenate([column[:1], column[:-1]]), dtype=jnp.int32)
+    return jnp.full_like(column, keys.BEYOND).at[place].min(column), jax.ops.segment_sum(weight, place, column.size)
 
 
 def choose_cuts(weight: Any, max_bins: int) -> Any:

@@ -1,5 +1,6 @@
 """Binned rows with their labels."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -72,7 +73,8 @@ class Dataset:
         if "group" in changes:
             group = fields.pop("group")
             fields["queries"] = None if group is None else find_queries(group, rows)
-        return Dataset(**fields | {"weight": None if weight is None else jnp.asarray(weight)})
+        fields["weight"] = None if weight is None else jnp.asarray(weight)
+        return Dataset(**fields)
 
     def __repr__(self) -> str:
         extras = "".join(f", {name}" for name in ("weight", "offset", "queries") if getattr(self, name) is not None)
@@ -96,15 +98,14 @@ def dataset(
     checks.instance("bins", bins, Bins)
     x = check_features(bins.schema, X)
     rows = columns.count_rows(x)
-    shell = jax.ShapeDtypeStruct((rows, bins.layout.packing.words), jnp.int32)
-    empty = dict.fromkeys(("y", "weight", "offset", "margin", "queries", "fingerprint"))
-    data = Dataset(bins=bins, words=shell, **empty).replace(
-        y=y, weight=weight, group=group, offset=offset, margin=margin
-    )  # type: ignore[arg-type]
+    # The cheap checks come before the binning, on a data set whose rows are only a shape.
+    fields: dict[str, Any] = dict.fromkeys(("y", "weight", "offset", "margin", "queries", "fingerprint"))
+    fields |= {"bins": bins, "words": jax.ShapeDtypeStruct((rows, bins.layout.packing.words), jnp.int32)}
+    data = Dataset(**fields).replace(y=y, weight=weight, group=group, offset=offset, margin=margin)
     words, trusted = (
         _bin_device_rows(bins, prepare(bins.schema, x)) if isinstance(x, jax.Array) else _bin_host_rows(bins, x)
     )
-    return Dataset(**vars(data) | {"words": words, "fingerprint": _fingerprint(bins, words, trusted)})
+    return dataclasses.replace(data, words=words, fingerprint=_fingerprint(bins, words, trusted))
 
 
 def _block_rows(bins: Bins) -> int:

@@ -58,9 +58,12 @@ class Schema:
 def numeric_array(name: str, value: Any) -> Any:
     """`value` as a NumPy or JAX array of real numbers, without changing its width."""
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(np.result_type(value.dtype, np.float32)).filled(np.nan)
+        value = np.ma.filled(value.astype(np.result_type(value.dtype, np.float32)), np.nan)
     if not isinstance(value, jax.Array):
-        value = np.asarray(value)
+        try:
+            value = np.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{name} must be a rectangular array; NumPy could not make one: {error}") from None
     if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
         raise TypeError(f"{name} must be a dense array of real numbers; got dtype {value.dtype}.")
     return value
