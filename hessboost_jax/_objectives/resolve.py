@@ -8,6 +8,7 @@ from hessboost_jax._data import columns
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._objectives import builtin
 from hessboost_jax._objectives.custom import custom
+from hessboost_jax._objectives.ranking import lambdarank
 from hessboost_jax._objectives.task import Task
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.objective import Objective
@@ -23,8 +24,6 @@ def resolve_task(config: Config, data: Dataset) -> Task:
         return getattr(builtin, config.objective)(config, data.y.shape)
     if data.queries is None:
         raise ValueError("objective='lambdarank' needs group, one query id per row.")
-    from hessboost_jax._objectives.ranking import lambdarank
-
     return lambdarank(config, data.y.shape)
 
 

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from hessboost_jax._arithmetic import floats
+
 
 def suggestion(name: object, known: Collection[str]) -> str:
     """' Did you mean ...?' for the nearest known name, or nothing."""
@@ -50,6 +52,8 @@ def real(name: str, value: Any, low: float = -math.inf, high: float = math.inf) 
         raise TypeError(f"{name} must be a number; got {value!r}.")
     if not low < float(value) < high:
         raise ValueError(f"{name} must lie strictly between {low} and {high}; got {value}.")
+    if abs(float(value)) > float(floats.HUGE):
+        raise ValueError(f"{name} must be finite in float32; got {value}.")
     return float(value)
 
 
@@ -61,9 +65,11 @@ def flag(name: str, value: Any) -> bool:
     return value
 
 
-def sequence(name: str, value: Any) -> tuple[Any, ...]:
-    """`value` as a tuple."""
+def sequence(name: str, value: Any, *, ordered: bool = False) -> tuple[Any, ...]:
+    """`value` as a tuple. With `ordered`, positions have a meaning, so a set is refused."""
     value = _scalar(name, value)
+    if ordered and isinstance(value, set | frozenset):
+        raise TypeError(f"{name} must be a list or a tuple, as a set has no order; got {value!r}.")
     if not isinstance(value, list | tuple | range | set | frozenset | np.ndarray | jax.Array):
         raise TypeError(f"{name} must be a list or a tuple; got {value!r}.")
     return tuple(value)

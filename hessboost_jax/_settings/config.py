@@ -138,13 +138,14 @@ class Config(Replaceable):
         else:
             values["quantiles"] = checks.real("quantiles", self.quantiles, 0, 1)
         if self.label_gain is not None:
-            gains = checks.sequence("label_gain", self.label_gain)
+            gains = checks.sequence("label_gain", self.label_gain, ordered=True)
             values["label_gain"] = tuple(checks.real("label_gain", gain, high=1e30) for gain in gains)
             if min(gains, default=0) < 0:
                 raise ValueError(f"label_gain must not be negative; got {min(gains)}.")
         if self.monotone_constraints is not None:
             name = "monotone_constraints"
-            values[name] = tuple(checks.whole(name, sign, -1, 1) for sign in checks.sequence(name, getattr(self, name)))
+            signs = checks.sequence(name, self.monotone_constraints, ordered=True)
+            values[name] = tuple(checks.whole(name, sign, -1, 1) for sign in signs)
         if self.interaction_constraints is not None:
             name = "interaction_constraints"
             sets = [checks.sequence(f"each set of {name}", each) for each in checks.sequence(name, getattr(self, name))]

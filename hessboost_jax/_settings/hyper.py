@@ -147,7 +147,8 @@ def _checked(name: str, value: Any, allowed: _Range) -> Any:
         hint = " To follow a schedule, pass schedule={name: function} to train or fit." if callable(value) else ""
         raise TypeError(f"{name} must be a number; got {value!r}.{hint}")
     array = array.astype(np.float64)
-    if not np.all(allowed.holds(array)):
+    # The device reads magnitudes below TINY as zero.
+    if not np.all(allowed.holds(np.where(np.abs(array) < floats.TINY, 0, array))):
         raise ValueError(f"{name} must be {allowed}; got {value}.")
     if allowed.whole and np.any(array != np.floor(array)):
         raise ValueError(f"{name} must be a whole number; got {value}.")
