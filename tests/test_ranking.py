@@ -154,7 +154,6 @@ def test_rows_of_weight_zero_are_as_if_absent():
     assert not whole[:, ~kept].any()
 
 
-@pytest.mark.core
 def test_labels_and_weights_can_be_swept():
     margin, y, group, weight = sample(SIZES)
     data = make_data(y, group, weight)
