@@ -1,10 +1,53 @@
 """Gradient-boosted trees as pure JAX functions, with the same bits on every device."""
 
 from hessboost_jax import portable
+from hessboost_jax._boosting.fit import fit
+from hessboost_jax._boosting.loop import train
+from hessboost_jax._boosting.start import init
+from hessboost_jax._boosting.state import State, check
+from hessboost_jax._boosting.step import Info, train_step, update
 from hessboost_jax._data.bins import Bins, fit_bins
 from hessboost_jax._data.dataset import Dataset, dataset
+from hessboost_jax._formats.native import load, save
+from hessboost_jax._formats.params import from_params
+from hessboost_jax._objectives.metrics import Metric
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._settings.objective import Objective
+from hessboost_jax._sweeps.grid import grid
+from hessboost_jax._trees.importance import feature_importance
 from hessboost_jax._trees.model import Model, leaves, trim, with_leaves
 from hessboost_jax._trees.predict import encode, leaf_index, predict, predict_stages
+
+__all__ = [
+    "Bins",
+    "Config",
+    "Dataset",
+    "Hyper",
+    "Info",
+    "Metric",
+    "Model",
+    "Objective",
+    "State",
+    "check",
+    "dataset",
+    "encode",
+    "feature_importance",
+    "fit",
+    "fit_bins",
+    "from_params",
+    "grid",
+    "init",
+    "leaf_index",
+    "leaves",
+    "load",
+    "portable",
+    "predict",
+    "predict_stages",
+    "save",
+    "train",
+    "train_step",
+    "trim",
+    "update",
+    "with_leaves",
+]

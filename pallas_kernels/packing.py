@@ -64,23 +64,21 @@ class Packing:
 
     def unpack(self, words: Array) -> Array:
         """int32[rows, columns] from int32[rows, words]."""
-        fields = self.fields()
-        return read_field(words[:, word_of(fields)], fields[None])
+        split = self.narrow_windows // 4
+        parts = ((words[:, :split], jnp.uint8, self.narrow), (words[:, split:], jnp.uint16, len(self.wide)))
+        return jnp.concatenate(
+            [part.view(kind)[:, :count].astype(jnp.int32) for part, kind, count in parts if count], 1
+        )
 
 
-def word_of(field: Array | np.ndarray) -> Array | np.ndarray:
+def word_of(field: Array) -> Array:
     """The word of a row that holds this field."""
     return field >> 3
 
 
-def read_field(word: Array, field: Array | np.ndarray) -> Array:
+def read_field(word: Array, field: Array) -> Array:
     """The bin that `field` names within its word."""
     return (word >> ((field & 6) << 2)) & ((field & 1) * 0xFF00 + 0xFF)
-
-
-def read_bins(words: Array, rows: Array, field: Array) -> Array:
-    """The bin of each row in its own field."""
-    return read_field(words.at[rows, word_of(field)].get(mode="promise_in_bounds"), field)
 
 
 def pack_bits(flags: Array) -> Array:

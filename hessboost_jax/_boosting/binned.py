@@ -1,0 +1,106 @@
+"""A model's trees over binned rows, and a grown tree in the model's terms."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from hessboost_jax import portable
+from hessboost_jax._arithmetic import floats, keys
+from hessboost_jax._data.bins import Bins
+from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._trees import walk
+from hessboost_jax._trees.grower import Shape
+from hessboost_jax._trees.merge import Lookup
+from hessboost_jax._trees.model import Model
+from pallas_kernels.forest.xla import take
+from pallas_kernels.packing import pack_bits, read_field, unpack_bits, word_of
+
+
+def _slots(bins: Bins) -> Array:
+    """Each feature's place among the categorical ones; anything for the others."""
+    return jnp.asarray(np.maximum(np.cumsum(bins.layout.is_categorical) - 1, 0).astype(np.int32))
+
+
+def read_bins(data: Dataset, lookup: Lookup | None) -> walk.Reader:
+    """A reader in which a bin stands for its highest key, or for its level."""
+    layout, rows = data.bins.layout, jnp.arange(data.num_rows, dtype=jnp.int32)
+    edges = data.bins.edges if lookup is None else lookup.edges
+
+    def read(feature: Array) -> Array:
+        field = take(layout.fields, feature)
+        bins = read_field(take(data.words, rows, word_of(field)), field)
+        key = take(edges, feature, jnp.clip(bins - 1, 0, edges.shape[1] - 1))
+        if layout.categorical:
+            level = bins
+            if lookup is not None and (table := lookup.level_of_bin) is not None:
+                level = take(table, take(_slots(data.bins), feature), jnp.minimum(bins, table.shape[1] - 1))
+            key = jnp.where(take(layout.is_categorical, feature), level, key)
+        return jnp.where(bins == 0, keys.MISSING, key)
+
+    return walk.Reader(read, data.num_rows, layout.is_categorical)
+
+
+def round_values(model: Model, reader: walk.Reader, number: Array) -> Array:
+    """float32[outputs, rows]: what one round adds."""
+    trees, values = jax.tree.map(
+        lambda x: lax.dynamic_index_in_dim(x, number, keepdims=False), (model.trees, model.leaves)
+    )
+    return walk.leaf_values(floats.flush(values), walk.round_leaves(trees, reader))
+
+
+def add_marked(model: Model, reader: walk.Reader, sums: Array, marked: Array) -> Array:
+    """Adds the marked rounds to `sums` in order, at no cost for the others."""
+    place = jnp.cumsum(marked, dtype=jnp.int32)
+
+    def add(done: Array, sums: Array) -> Array:
+        return sums + round_values(model, reader, (place <= done).sum(dtype=jnp.int32))
+
+    return lax.fori_loop(np.int32(0), place[-1], add, sums)
+
+
+def is_walkable(model: Model, bins: Bins, lookup: Lookup) -> Array:
+    """Whether every split of the model sends all the values of a bin the same way."""
+    trees = model.trees
+    place = keys.count_below(lookup.edges, trees.feature, trees.threshold)
+    edge = lookup.edges[trees.feature, jnp.minimum(place, lookup.edges.shape[1] - 1)]
+    whole = (edge == trees.threshold) | (trees.threshold == keys.BEYOND)
+    if trees.categories is not None:
+        assert lookup.bin_of_level is not None and model.levels is not None
+        # Bin 0 holds the missing values, unknown levels, and the model's levels that the bins lack.
+        pooled = pack_bits((lookup.bin_of_level == 0) & _real_levels(model.levels))[_slots(bins)[trees.feature]]
+        agree = (trees.categories & pooled == jnp.where(trees.missing_left[..., None], pooled, 0)).all(-1)
+        whole = jnp.where(jnp.asarray(bins.layout.is_categorical)[trees.feature], agree, whole)
+    unused = lax.broadcasted_iota(jnp.int32, whole.shape, 2) >= trees.num_leaves[..., None] - 1
+    return (whole | unused).all()
+
+
+def _real_levels(levels: Array) -> Array:
+    """bool[categorical features, level numbers]: which are not padding."""
+    return jnp.pad(levels != keys.BEYOND, ((0, 0), (1, 0)), constant_values=True)
+
+
+def origin_sums(model: Model, first_walkable: Array, margin: Array | None, rows: int) -> Array:
+    """The sums before the first walkable round. `margin` has the raw predictions at that round, unless it is round 0."""
+    start = walk.start_sums(model, rows)
+    if margin is None:
+        return start
+    given = floats.flush(model.head.by_output(margin))
+    if model.averaged:
+        given = floats.mul(portable.add(given, -floats.from_bits(model.base)[:, None]), first_walkable)
+    return jnp.where(first_walkable == 0, start, given)
+
+
+def split_terms(shape: Shape, model: Model, bins: Bins, lookup: Lookup | None) -> dict[str, Array | None]:
+    """The fields of `Trees` that say where rows go, from the same in terms of bins."""
+    edges = bins.edges if lookup is None else lookup.edges
+    numeric, categories = shape.gain > 0, shape.categories
+    if categories is not None:
+        assert model.levels is not None
+        is_categorical, slot = jnp.asarray(bins.layout.is_categorical)[shape.feature], _slots(bins)[shape.feature]
+        if lookup is not None and lookup.bin_of_level is not None:
+            moved = jnp.take_along_axis(unpack_bits(categories), lookup.bin_of_level[slot], -1)
+            categories = pack_bits(moved & _real_levels(model.levels)[slot])
+        numeric &= ~is_categorical
+    threshold = take(edges, shape.feature, jnp.clip((shape.cut >> 1) - 1, 0, edges.shape[1] - 1))
+    return {"threshold": jnp.where(numeric, threshold, 0), "missing_left": shape.cut & 1 == 1, "categories": categories}

@@ -1,0 +1,190 @@
+"""Training in one call, from host or device arrays."""
+
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from hessboost_jax._arithmetic.pytrees import is_traced
+from hessboost_jax._boosting import loop, schedules, validation
+from hessboost_jax._boosting.start import MAX_ROUNDS, init
+from hessboost_jax._boosting.state import State, check
+from hessboost_jax._boosting.status import refuse_conflicts
+from hessboost_jax._data import columns
+from hessboost_jax._data.bins import Bins, fit_bins
+from hessboost_jax._data.dataset import Dataset, dataset
+from hessboost_jax._objectives.metrics import normalise_metrics
+from hessboost_jax._settings import checks
+from hessboost_jax._settings.config import Config
+from hessboost_jax._settings.hyper import Hyper
+from hessboost_jax._trees.model import Model, rounds_on_host, trim
+from hessboost_jax._trees.predict import predict
+
+_CHUNK = 64
+"""The most rounds in one compiled call."""
+_CHUNK_SECONDS = 0.5
+"""Calls are kept about this short, so that Ctrl-C is heard."""
+_TOO_COARSE = 0.5
+_SHARES = ("subsample", "colsample_bytree", "colsample_bylevel", "colsample_bynode")
+_EXTRAS = ("weight", "group", "offset")
+
+
+def fit(
+    X: Any,
+    y: Any,
+    config: Config | None = None,
+    hyper: Hyper | None = None,
+    *,
+    num_rounds: int = 100,
+    weight: Any = None,
+    group: Any = None,
+    offset: Any = None,
+    categorical: Sequence[int] | None = None,
+    max_bins: int = 255,
+    missing: float | None = None,
+    seed: int = 0,
+    valid: Any = None,
+    metrics: Any = None,
+    patience: int | None = None,
+    schedule: Any = None,
+    model: Model | None = None,
+    return_history: bool = False,
+) -> Any:
+    """Trains a model. It gives the bits of `fit_bins`, `dataset`, `init` and `train` with the same seed.
+
+    Args:
+        X: [rows, features]. NaN is missing.
+        y: Labels, [rows] or [rows, outputs].
+        config: The static settings. For "multiclass", `num_classes` is inferred.
+        hyper: The traced settings.
+        num_rounds: Rounds to add.
+        weight: [rows].
+        group: One query id per row.
+        offset: A fixed part of each row's margin.
+        categorical: The indices of the categorical columns; by default those of `model`.
+        max_bins: The most bins of a numeric feature.
+        missing: A value to read as missing, besides NaN; by default that of `model`.
+        seed: For the bins, sampling and rounding.
+        valid: `(X, y)`, a list of such pairs, or a dict of them by name. A third item gives a set's other columns, as
+            in `(X, y, {"group": ids})`. One set is named "valid", and a list's are "valid_0", "valid_1" and so on.
+        metrics: As in `train`, like `schedule`.
+        patience: As in `train`. The model of the best round is returned, even if patience did not run out.
+        model: A model to go on from.
+        return_history: Return `(model, history)`, with NumPy arrays in `history[name][metric]`.
+    """
+    config, hyper = Config() if config is None else config, Hyper() if hyper is None else hyper
+    checks.instance("config", config, Config)
+    checks.instance("hyper", hyper, Hyper)
+    if is_traced(X, y, hyper, weight, offset, seed, model):
+        raise TypeError(
+            "fit runs on the host, so it cannot be traced or differentiated. Under jit or vmap use fit_bins, dataset, "
+            "init and train; under grad, wrap their inputs in jax.lax.stop_gradient."
+        )
+    num_rounds, return_history = (
+        checks.whole("num_rounds", num_rounds, 0, MAX_ROUNDS),
+        checks.flag("return_history", return_history),
+    )
+    metrics, patience, schedule = (
+        normalise_metrics(metrics),
+        loop.check_patience(patience),
+        schedules.check_schedule(schedule),
+    )
+    refuse_conflicts(config, hyper)
+    if config.boosting == "rf" and all(np.all(getattr(hyper, name) == 1) and name not in schedule for name in _SHARES):
+        raise ValueError("boosting='rf' needs subsample or a colsample setting below 1, or every tree would be alike.")
+    done = 0
+    if model is not None:
+        done = rounds_on_host(model, "fit")
+        categorical = model.schema.categorical if categorical is None else categorical
+        missing = model.schema.missing if missing is None else missing
+
+    bins = fit_bins(X, max_bins=max_bins, weight=weight, categorical=categorical, seed=seed, missing=missing)
+    data = dataset(bins, X, y, weight=weight, group=group, offset=offset)
+    config = with_classes(config, data, model)
+    capacity = max(_CHUNK, 1 << (done + num_rounds - 1).bit_length())
+    margin = None if model is None else predict(model, X, raw=True)
+    state = init(jax.random.key(np.uint32(seed)), config, data, capacity, model=model, margin=margin)
+    sets = {name: _valid_set(name, given, bins, model) for name, given in _named_sets(valid).items()}
+    sets = validation.check_valid(state, data, sets, metrics, patience)
+
+    state, history = _run_chunks(state, data, hyper, num_rounds, sets, metrics, patience, schedule)
+    result = trim(state.model)
+    return (result, history) if return_history else result
+
+
+def with_classes(config: Config, data: Dataset, model: Model | None = None) -> Config:
+    """`config` with `num_classes` from the model or the labels, if it needs one."""
+    if config.objective != "multiclass" or config.num_classes is not None or not isinstance(data.y, jax.Array):
+        return config
+    if model is not None:
+        return config.replace(num_classes=max(2, model.num_outputs))
+    y, counted = np.asarray(data.y), columns.counted(data.weight)
+    highest = int((y if counted is None else y[counted]).max())
+    if highest >= max(len(y), 1 << 10):
+        raise ValueError(f"y must number the classes from 0, but it holds {highest} in {len(y)} rows. Renumber them.")
+    return config.replace(num_classes=max(2, highest + 1))
+
+
+def _named_sets(valid: Any) -> dict[str, Any]:
+    if valid is None or isinstance(valid, Mapping):
+        return dict(valid or {})
+    if isinstance(valid, list | tuple) and all(isinstance(item, tuple | Dataset) for item in valid):
+        return {f"valid_{number}": item for number, item in enumerate(valid)}
+    return {"valid": valid}
+
+
+def _valid_set(name: str, given: Any, bins: Bins, model: Model | None) -> Dataset:
+    if isinstance(given, Dataset):
+        return given
+    if not isinstance(given, tuple | list) or len(given) not in (2, 3):
+        raise TypeError(f"valid[{name!r}] must be a pair (X, y), or (X, y, dict of {', '.join(_EXTRAS)}).")
+    x, y, extras = (*given, {})[:3]
+    if not isinstance(extras, Mapping) or not extras.keys() <= set(_EXTRAS):
+        raise TypeError(f"The third item of valid[{name!r}] must be a dict with any of {', '.join(_EXTRAS)}.")
+    try:
+        return dataset(bins, x, y, **extras, margin=None if model is None else predict(model, x, raw=True))
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"valid[{name!r}]: {error}") from None
+
+
+def _run_chunks(
+    state: State,
+    data: Dataset,
+    hyper: Hyper,
+    num_rounds: int,
+    sets: dict[str, Dataset],
+    metrics: Any,
+    patience: int | None,
+    schedule: Any,
+) -> tuple[State, dict[str, dict[str, np.ndarray]]]:
+    rows = tuple(sets.values())
+    sums = tuple(validation.sums_of(state, each) for each in rows)
+    history: dict[str, dict[str, np.ndarray]] = {name: {} for name in sets}
+    done, size, coarseness = 0, 1, 0.0
+    while True:
+        size, began = min(size, num_rounds - done), time.perf_counter()
+        tables = schedules.tabulate(schedule, state.round, _CHUNK)
+        state, sums, scores, coarse = loop.run(state, data, hyper, rows, sums, tables, patience, size, _CHUNK, metrics)
+        check(state)
+        for curves, new in zip(history.values(), scores, strict=True):
+            for metric, values in new.items():
+                curve = curves.setdefault(metric, np.full(num_rounds, np.nan, np.float32))
+                curve[done : done + size] = np.asarray(values)[:size]
+        done, coarseness = done + size, max(coarseness, float(coarse))
+        if done == num_rounds or state.stopped:
+            break
+        size = int(np.clip(size * _CHUNK_SECONDS / (time.perf_counter() - began + 1e-6), 1, _CHUNK))
+    if coarseness > _TOO_COARSE:
+        warnings.warn(
+            f"A few very large gradients made the integer grain too coarse for {coarseness:.0%} of the data, which "
+            "costs accuracy. Check the labels and weights for outliers, or set Config(precision='exact').",
+            stacklevel=3,
+        )
+    if patience is None:
+        return state, history
+    if num_rounds and state.best.score == np.inf:
+        raise ValueError(f"The first metric on valid[{next(iter(sets))!r}] was never finite, so no round is the best.")
+    return validation.rewind(state), history

@@ -1,0 +1,158 @@
+"""Many rounds as one compiled loop."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from hessboost_jax._arithmetic.pytrees import is_traced
+from hessboost_jax._boosting import schedules, validation
+from hessboost_jax._boosting.start import MAX_ROUNDS
+from hessboost_jax._boosting.state import State
+from hessboost_jax._boosting.step import admit, boost, check_step, note_faults, task_of
+from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._objectives.metrics import normalise_metrics, resolve_metrics
+from hessboost_jax._settings import checks
+from hessboost_jax._settings.hyper import Hyper
+
+
+class Progress(NamedTuple):
+    """The loop's carry.
+
+    Attributes:
+        sums: Each validation set's, as `State.sums`.
+        scores: For each set, each metric's float32[turns].
+        coarseness: The highest `Info.coarseness` so far.
+    """
+
+    state: State
+    sums: tuple[Array, ...]
+    scores: tuple[dict[str, Array], ...]
+    coarseness: Array
+
+
+def train(
+    state: State,
+    data: Dataset,
+    hyper: Hyper,
+    num_rounds: int,
+    *,
+    valid: Mapping[str, Dataset] | None = None,
+    metrics: Any = None,
+    patience: Any = None,
+    schedule: Any = None,
+) -> tuple[State, dict[str, dict[str, Array]]]:
+    """Adds `num_rounds` rounds in one compiled loop. Several calls give what one longer call gives.
+
+    Args:
+        state: From `init`, with room for the rounds.
+        data: The training rows.
+        hyper: The traced settings.
+        num_rounds: Static.
+        valid: Data sets by name, made with the bins of `data`. They are scored after each round.
+        metrics: A name, a function or a `Metric`, or a list of them. By default, the objective's own.
+        patience: Stop once the first metric on the first set has not improved for this many rounds. The model and the
+            margin then go back to the best round, and `state.stopped` is set. It may be traced.
+        schedule: `{field of Hyper: function of the round}`, such as optax's schedules; or one function, for the
+            learning rate. Rounds are counted from the start of the model.
+
+    Returns:
+        The state, and `history[name][metric]`: float32[num_rounds], with NaN after a stop.
+    """
+    check_step(state, data, hyper)
+    num_rounds = checks.whole("num_rounds", num_rounds, 0, MAX_ROUNDS)
+    done = 0 if is_traced(state.round) else int(state.round)
+    if patience is None and done + num_rounds > state.model.max_rounds:
+        raise ValueError(
+            f"num_rounds={num_rounds} does not fit in the tree buffer, which has room for "
+            f"{state.model.max_rounds - done} more. Give init a larger max_rounds."
+        )
+    metrics, patience = normalise_metrics(metrics), check_patience(patience)
+    sets = validation.check_valid(state, data, valid, metrics, patience)
+    tables = schedules.tabulate(schedules.check_schedule(schedule), state.round, max(num_rounds, 1))
+    end = run(state, data, hyper, tuple(sets.values()), None, tables, patience, None, num_rounds, metrics)
+    return end.state, dict(zip(sets, end.scores, strict=True))
+
+
+def check_patience(patience: Any) -> Any:
+    """`patience` as an integer scalar, or None."""
+    if not is_traced(patience):
+        return None if patience is None else checks.whole("patience", patience, 1, MAX_ROUNDS)
+    if patience.ndim or not jnp.issubdtype(patience.dtype, jnp.integer):
+        raise TypeError(f"patience must be an integer scalar; got {patience.dtype}{list(patience.shape)}.")
+    return patience
+
+
+@jax.custom_batching.custom_vmap
+def _in_any_member(flag: Array) -> Array:
+    """One answer for a whole sweep. With one for each member, `vmap` would select over the whole carry each turn."""
+    return flag
+
+
+@_in_any_member.def_vmap
+def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return _in_any_member(flags.any()), False
+
+
+@functools.partial(jax.jit, static_argnums=(8, 9))
+def run(
+    state: State,
+    data: Dataset,
+    hyper: Hyper,
+    sets: tuple[Dataset, ...],
+    sums: tuple[Array, ...] | None,
+    tables: dict[str, Any],
+    patience: Array | None,
+    limit: Array | None,
+    turns: int,
+    metrics: Any,
+) -> Progress:
+    """`turns` rounds, or only `limit` of them. `sums` are the validation sets', if they are known."""
+    task = task_of(state, data)
+    state = admit(state, data, task)
+    for rows in sets:
+        state = note_faults(state, validation.set_faults(state, data, rows))
+    if patience is not None:
+        state = validation.begin_watch(state)
+
+    def turn(number: Array, progress: Progress) -> Progress:
+        before, now = progress.state, schedules.at_turn(hyper, tables, number)
+        state, info = boost(before, data, now, task, patience is None or ~before.stopped)
+        added = state.round > before.round
+        sums = tuple(validation.follow(state, *each, added) for each in zip(sets, progress.sums, strict=True))
+        results = [validation.scores_of(state, *each, now, metrics) for each in zip(sets, sums, strict=True)]
+        scores = tuple(
+            {name: curves[name].at[number].set(jnp.where(added, value, jnp.nan)) for name, _, value in result}
+            for curves, result in zip(progress.scores, results, strict=True)
+        )
+        if patience is not None:
+            _, higher, value = results[0][0]
+            state = validation.watch(
+                state, before.best, jnp.where(added, -value if higher else value, jnp.nan), patience
+            )
+        return Progress(state, sums, scores, jnp.maximum(progress.coarseness, jnp.where(added, info.coarseness, 0)))
+
+    def goes_on(carry: tuple[Array, Progress]) -> Array:
+        state = carry[1].state
+        running = (state.status == 0) & (patience is None or ~state.stopped)
+        return (carry[0] < (turns if limit is None else limit)) & _in_any_member(running)
+
+    names = [[scorer.name for scorer in resolve_metrics(metrics, task, state.config, rows)] for rows in sets]
+    progress = Progress(
+        state,
+        tuple(validation.sums_of(state, rows) for rows in sets) if sums is None else sums,
+        tuple({name: jnp.full(turns, jnp.nan, jnp.float32) for name in each} for each in names),
+        jnp.float32(0),
+    )
+    if turns == 0:
+        return progress
+    if patience is None and limit is None:
+        return lax.fori_loop(np.int32(0), np.int32(turns), turn, progress)
+    progress = lax.while_loop(goes_on, lambda carry: (carry[0] + 1, turn(*carry)), (jnp.int32(0), progress))[1]
+    if patience is None:
+        return progress
+    return progress._replace(state=validation.rewind(progress.state, progress.state.stopped))

@@ -1,0 +1,123 @@
+"""One round: from gradients to new trees with their leaf values."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from hessboost_jax import portable
+from hessboost_jax._arithmetic import floats, hashing, keys
+from hessboost_jax._arithmetic.hashing import Stream
+from hessboost_jax._arithmetic.selection import weighted_quantiles
+from hessboost_jax._boosting import binned
+from hessboost_jax._boosting.sampling import round_seed, sample_rows
+from hessboost_jax._boosting.state import State
+from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._settings.hyper import Hyper
+from hessboost_jax._trees.gain import leaf_value
+from hessboost_jax._trees.grower import Grown, Seedling, grow
+from hessboost_jax._trees.model import Trees
+from hessboost_jax._trees.plan import Plan, limits_for
+from hessboost_jax._trees.quantise import Precision, Quantised, quantise
+
+
+class Gradients(NamedTuple):
+    """What a round fits, before weighting. Arrays are float32[outputs, rows].
+
+    Attributes:
+        constant_hessian: Whether every Hessian is 1.
+        residuals: If given, each output's leaves are its level in `quantiles` of these.
+    """
+
+    grad: Array
+    hess: Array
+    constant_hessian: bool = False
+    residuals: Array | None = None
+    quantiles: tuple[float, ...] = ()
+
+
+class Round(NamedTuple):
+    """A round's trees, their values [trees, leaves, values] before shrinking, and each row's leaves [trees, rows]."""
+
+    trees: Trees
+    values: Array
+    leaf: Array
+    integers: Quantised
+
+
+def _plan(state: State, data: Dataset, constant_hessian: bool) -> Plan:
+    config, packed = state.config, state.config.precision == "packed"
+    precision = Precision(
+        name=config.precision,
+        rows=data.num_rows,
+        levels=config.packed_levels if packed else 0,
+        stochastic=config.stochastic_rounding,
+        constant_hessian=packed and constant_hessian and data.weight is None and config.sampling != "goss",
+    )
+    return Plan(config, data.bins.layout, precision, state.model.leaves.shape[3])
+
+
+def _seedling(
+    plan: Plan, state: State, data: Dataset, hyper: Hyper, active: Array, tree: Array, grad: Array, hess: Array
+) -> tuple[Seedling, Quantised]:
+    outputs = tree * plan.outputs + jnp.arange(plan.outputs, dtype=jnp.int32)
+    draws = hashing.draw(hashing.draw(round_seed(state, Stream.ROUNDING), outputs)[:, None], data.row_ids[None])
+    integers = quantise(grad, hess, active.sum(dtype=jnp.int32), draws, plan.precision)
+    powers = integers.powers
+    if not plan.config.renew_leaves:
+        units = (integers.grad_unit, integers.hess_unit)
+        grad, hess = (unit.value(integers.values[..., k]) for k, unit in enumerate(units))
+        powers = jnp.broadcast_to(jnp.stack([unit.power for unit in units]) + 2, powers.shape)
+    limits = limits_for(plan, hyper, integers, hashing.draw(round_seed(state, Stream.TREE_COLUMNS), tree))
+    return Seedling(integers.values, active & integers.finite, grad, hess, powers, limits), integers
+
+
+def _finish_tree(
+    plan: Plan, hyper: Hyper, grown: Grown, integers: Quantised, values: Array | None
+) -> tuple[Array, ...]:
+    """One tree's leaf values [leaves, values], gains and leaf Hessians. `values` replaces the Newton steps."""
+    shape, (grad, hess) = grown.shape, grown.sums
+    if values is None:
+        penalty = portable.add(hyper.reg_lambda, jnp.where(shape.after_sort == 1, hyper.cat_l2, 0))
+        values = leaf_value(grad, hess, penalty[None], hyper.reg_alpha)
+    step = integers.grad_unit.over(integers.hess_unit)
+    if plan.scorer.monotone:
+        values = jnp.clip(values, step.value(shape.low)[None], step.value(shape.high)[None])
+    values = jnp.where(hyper.max_delta_step > 0, jnp.clip(values, -hyper.max_delta_step, hyper.max_delta_step), values)
+    gain = jnp.minimum(step.times(integers.grad_unit).value(shape.gain), floats.HUGE)
+    return values.T, gain, plan.scorer.weight(hess).reshape(-1)
+
+
+def fit_round(state: State, data: Dataset, hyper: Hyper, gradients: Gradients, enabled: Array) -> Round:
+    """Grows the round's trees. Unless `enabled`, they take no rows and little time."""
+    model, plan = state.model, _plan(state, data, gradients.constant_hessian)
+    count, weight = model.leaves.shape[1], data.row_weights
+    grad, hess = (floats.mul(floats.flush(x), weight[None]) for x in (gradients.grad, gradients.hess))
+    active, factor = sample_rows(state, data, hyper, grad, hess)
+    if factor is not None:
+        grad, hess, weight = floats.mul(grad, factor[None]), floats.mul(hess, factor[None]), floats.mul(weight, factor)
+    active &= enabled
+    grad, hess = (jnp.where(active[None], x, 0).reshape(count, plan.outputs, -1) for x in (grad, hess))
+    seedlings, integers = jax.vmap(lambda *own: _seedling(plan, state, data, hyper, active, *own))(
+        jnp.arange(count, dtype=jnp.int32), grad, hess
+    )
+    levels = data.bins.levels
+    grown = grow(plan, data.words, None if levels is None else (levels != keys.BEYOND).sum(1, jnp.int32), seedlings)
+
+    renewed = None
+    if gradients.residuals is not None:
+        leaf = jnp.broadcast_to(grown.leaf, gradients.residuals.shape)
+        renewed = weighted_quantiles(
+            gradients.residuals, jnp.where(active, weight, 0), leaf, plan.leaves, gradients.quantiles
+        )
+        renewed = renewed.reshape(count, plan.outputs, plan.leaves)
+    values, gain, hessian = jax.vmap(lambda *own: _finish_tree(plan, hyper, *own))(grown, integers, renewed)
+    shape = grown.shape
+    trees = Trees(
+        **{name: getattr(shape, name) for name in ("feature", "left", "right", "leaf_rows", "num_leaves", "depth")},
+        **binned.split_terms(shape, model, data.bins, state.lookup),  # type: ignore[arg-type]
+        gain=floats.to_bits(gain),
+        leaf_hessian=floats.to_bits(hessian),
+    )
+    return Round(trees, values, grown.leaf, integers)

@@ -1,0 +1,51 @@
+"""Which rows take part in a round, and which earlier rounds DART drops."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from hessboost_jax import portable
+from hessboost_jax._arithmetic import floats, hashing, keys
+from hessboost_jax._arithmetic.hashing import Stream
+from hessboost_jax._arithmetic.selection import select_keys
+from hessboost_jax._boosting.state import State
+from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._settings.hyper import Hyper
+from hessboost_jax._trees.walk import rounds_between
+
+
+def round_seed(state: State, stream: Stream, number: Array | None = None) -> Array:
+    """The seed of one stream of draws in this round, or in round `number`."""
+    return hashing.draw(hashing.draw(state.seed, stream), state.round if number is None else number)
+
+
+def sample_rows(state: State, data: Dataset, hyper: Hyper, grad: Array, hess: Array) -> tuple[Array, Array | None]:
+    """bool[rows], the rows that take part; and with GOSS the factor on each one's weighted gradients [outputs, rows]."""
+    counted = data.row_weights > 0
+    if state.config.sampling == "goss":
+        return _goss(state, data, hyper, counted, portable.sum(jnp.abs(floats.mul(grad, hess)), 0))
+    ids = data.queries.of_row if state.config.sampling == "query" and data.queries is not None else data.row_ids
+    seed = round_seed(state, Stream.ROWS, lax.div(state.round, jnp.maximum(hyper.subsample_freq, 1)))
+    return counted & (hashing.uniform(hashing.draw(seed, ids)) < hyper.subsample), None
+
+
+def _goss(state: State, data: Dataset, hyper: Hyper, counted: Array, size: Array) -> tuple[Array, Array]:
+    """Keeps the largest rows and a draw of the rest. As in LightGBM, the first 1 / learning_rate rounds keep all."""
+    rank = ~keys.to_keys(jnp.where(size == size, size, np.float32("inf")))
+    wanted = jnp.maximum(floats.mul(counted.sum(dtype=jnp.int32), hyper.top_rate).astype(jnp.int32), 1)
+    last = select_keys(rank, counted.astype(jnp.int32), jnp.zeros_like(rank), 1, wanted[None])[0][0]
+    kept = (rank <= last) | (floats.as_float(state.round) < jnp.floor(floats.div(1, hyper.learning_rate)))
+    chance = jnp.minimum(floats.div(hyper.other_rate, np.float32(1) - hyper.top_rate), 1)
+    drawn = hashing.uniform(hashing.draw(round_seed(state, Stream.ROWS), data.row_ids)) < chance
+    return counted & (kept | drawn), jnp.where(kept, 1, floats.div(1, chance))
+
+
+def drop_rounds(state: State, hyper: Hyper) -> Array:
+    """bool[max_rounds]: the rounds that DART leaves out of this round's margins. All have the same chance."""
+    model, seed = state.model, round_seed(state, Stream.DROP)
+    candidates = rounds_between(model, state.first_walkable, model.max_rounds)
+    limit = jnp.where(hyper.max_drop > 0, hyper.max_drop, model.max_rounds)
+    chance = jnp.minimum(hyper.drop_rate, floats.div(limit, jnp.maximum(state.round - state.first_walkable, 1)))
+    draws = hashing.uniform(hashing.draw(seed, jnp.arange(model.max_rounds + 1, dtype=jnp.int32)))
+    dropped = candidates & (draws[1:] < chance) & (draws[0] >= hyper.skip_drop)
+    return dropped & (jnp.cumsum(dropped, dtype=jnp.int32) <= limit)

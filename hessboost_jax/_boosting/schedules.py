@@ -1,0 +1,54 @@
+"""Settings that change from round to round."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from hessboost_jax._settings import checks
+from hessboost_jax._settings.config import Config
+from hessboost_jax._settings.hyper import RANGES, Hyper
+
+FIELDS = (*RANGES, "loss_params")
+
+
+def check_field(name: str, use: str) -> None:
+    """Raises unless `name` is a field of `Hyper`. `use` says what is to be done with it."""
+    if name in FIELDS:
+        return
+    if name in Config.__dataclass_fields__:
+        raise ValueError(
+            f"{name} is a static setting of Config, so it cannot be {use}. Loop over its values in Python, or use a "
+            "field of Hyper."
+        )
+    raise ValueError(f"{name!r} is not a field of Hyper, so it cannot be {use}.{checks.suggestion(name, FIELDS)}")
+
+
+def check_schedule(schedule: Any) -> dict[str, Callable[[Array], Any]]:
+    """`schedule` as a dict of functions by field. A bare function is for the learning rate."""
+    if callable(schedule):
+        return {"learning_rate": schedule}
+    if schedule is not None and not (isinstance(schedule, Mapping) and all(map(callable, schedule.values()))):
+        raise TypeError(f"schedule must be a function of the round, or map fields of Hyper to such; got {schedule!r}.")
+    for name in schedule or ():
+        check_field(name, "scheduled")
+    return dict(schedule or {})
+
+
+def tabulate(schedule: Mapping[str, Callable[[Array], Any]], first: Array, count: int) -> dict[str, Any]:
+    """Each field's values for `count` rounds from `first` on. As tables, new functions compile nothing."""
+    if not schedule:
+        return {}
+    rounds = first + jnp.arange(count, dtype=jnp.int32)
+    tables = {name: jax.vmap(function)(rounds) for name, function in schedule.items()}
+    for name, table in tables.items():
+        if name in RANGES and getattr(table, "shape", None) != (count,):
+            raise ValueError(f"The schedule of {name} must return one number for a round.")
+    return tables
+
+
+def at_turn(hyper: Hyper, tables: Mapping[str, Any], turn: Array) -> Hyper:
+    """`hyper` with one entry of each table."""
+    return hyper.replace(**jax.tree.map(lambda table: table[turn], tables)) if tables else hyper

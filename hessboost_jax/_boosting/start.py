@@ -1,0 +1,184 @@
+"""The start of a run, from nothing or from a model."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from hessboost_jax._arithmetic import floats, hashing
+from hessboost_jax._arithmetic.pytrees import is_traced
+from hessboost_jax._boosting import binned
+from hessboost_jax._boosting.state import UNWATCHED, Best, State
+from hessboost_jax._boosting.status import MESSAGES, Fault, data_faults, flag, refuse_derivatives
+from hessboost_jax._data import columns
+from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._objectives.links import Head
+from hessboost_jax._objectives.resolve import check_labels, resolve_task
+from hessboost_jax._settings import checks
+from hessboost_jax._settings.config import Config
+from hessboost_jax._trees import walk
+from hessboost_jax._trees.merge import Lookup, adopt
+from hessboost_jax._trees.model import Model, check_single, empty_model
+
+MAX_ROUNDS = 1 << 24
+
+
+def init(
+    key: Array, config: Config, data: Dataset, max_rounds: int, *, model: Model | None = None, margin: Any = None
+) -> State:
+    """The state before the first round.
+
+    Args:
+        key: From `jax.random.key`. It seeds all sampling and rounding.
+        config: The static settings.
+        data: The training rows.
+        max_rounds: The capacity of the tree buffer, with the rounds of `model` included.
+        model: A model to go on from.
+        margin: That model's raw predictions for these rows. It can be left out if the model was trained with the same
+            bins.
+    """
+    checks.instance("config", config, Config)
+    check_data("data", data)
+    max_rounds = checks.whole("max_rounds", max_rounds, 1, MAX_ROUNDS)
+    task = resolve_task(config, data)
+    check_labels(task, data)
+    _refuse_unsuited(config, data)
+    seed = hashing.seed_from_key(key)
+    if model is None:
+        if margin is not None:
+            raise ValueError("margin holds the predictions of model, which is None. For a fixed start, use offset.")
+        return _begin(seed, config, data, max_rounds)
+    _refuse_other_model(model, config, task.head, max_rounds)
+    if margin is not None:
+        margin = columns.finite("margin", margin, data.num_rows, data.weight)
+        check_margin("margin", margin, task.head)
+    model, lookup = adopt(model, data.bins)
+    state = _go_on(seed, config, data, max_rounds, model.replace(head=task.head), lookup, margin)
+    if not is_traced(state.status) and state.status & int(Fault.NO_MARGIN):
+        raise ValueError(f"Cannot go on: {MESSAGES[Fault.NO_MARGIN]}.")
+    return state
+
+
+def check_data(name: str, data: Dataset) -> None:
+    """Raises unless `data` is one data set."""
+    checks.instance(name, data, Dataset)
+    if data.words.ndim != 2:
+        raise ValueError(f"{name} is a stack of data sets with leading shape {data.words.shape[:-2]}; use jax.vmap.")
+
+
+def check_margin(name: str, margin: Array, head: Head) -> None:
+    """Raises unless `margin` has the shape of raw predictions."""
+    if margin.shape != head.shape(len(margin)):
+        raise ValueError(f"{name} must have shape {head.shape(len(margin))}; got {margin.shape}.")
+
+
+def _refuse_unsuited(config: Config, data: Dataset) -> None:
+    layout, signs = data.bins.layout, config.monotone_constraints
+    if signs is not None and len(signs) != layout.num_features:
+        raise ValueError(f"monotone_constraints has {len(signs)} entries, but X has {layout.num_features} features.")
+    if signs is not None and (coded := [feature for feature in layout.categorical if signs[feature]]):
+        raise ValueError(f"monotone_constraints is not 0 for features {coded}, which are in categorical.")
+    highest = max((index for each in config.interaction_constraints or () for index in each), default=0)
+    if highest >= layout.num_features:
+        raise ValueError(f"interaction_constraints names feature {highest}, but X has {layout.num_features} features.")
+    if config.sampling == "query" and data.queries is None:
+        raise ValueError("sampling='query' needs group, one query id per row.")
+    if config.precision == "packed" and data.num_rows * config.packed_levels >= 2**31:
+        raise ValueError(
+            f"{data.num_rows:,} rows at packed_levels={config.packed_levels} are more than the integer sums can hold. "
+            "Use fewer levels, or precision='int32'."
+        )
+
+
+def _round_shape(config: Config, head: Head) -> tuple[int, int]:
+    """Trees in a round, and values in a leaf."""
+    return (1, head.outputs) if config.vector_leaves else (head.outputs, 1)
+
+
+def _refuse_other_model(model: Model, config: Config, head: Head, max_rounds: int) -> None:
+    check_single(model)
+    old = model.head
+    if old.outputs != head.outputs:
+        raise ValueError(f"model has {old.outputs} outputs, but this objective and these labels need {head.outputs}.")
+    if "custom" not in (old.objective, head.objective) and (old.link, old.slope) != (head.link, head.slope):
+        raise ValueError(
+            f"model was trained with objective={old.objective!r} and sigmoid={old.slope}, whose margins mean something "
+            f"else than those of objective={head.objective!r} and sigmoid={head.slope}. Give the model's settings."
+        )
+    if (model.leaves.shape[1], model.leaves.shape[3]) != _round_shape(config, head):
+        raise ValueError(f"model was trained with vector_leaves={not config.vector_leaves}; set the same in config.")
+    if model.averaged != (config.boosting == "rf"):
+        raise ValueError(
+            f"model {'is' if model.averaged else 'is not'} a random forest, so boosting={config.boosting!r} cannot go "
+            "on from it."
+        )
+    if not is_traced(model.num_rounds) and int(model.num_rounds) > max_rounds:
+        raise ValueError(f"model has {model.num_rounds} rounds, but max_rounds={max_rounds} must hold those too.")
+
+
+def _new_state(
+    seed: Array, config: Config, data: Dataset, model: Model, sums: Array, status: Array, **rest: Any
+) -> State:
+    state = State(
+        model=model,
+        status=status,
+        stopped=jnp.asarray(False),
+        sums=sums,
+        seed=seed,
+        fingerprint=data.fingerprint,
+        best=Best(rounds=jnp.asarray(UNWATCHED), score=jnp.float32(0), sums=jnp.zeros_like(sums)),
+        config=config,
+        **rest,
+    )
+    # Each array gets a buffer of its own, so that donating the state cannot delete the data's or the old model's.
+    return jax.tree.map(jnp.copy, state)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _begin(seed: Array, config: Config, data: Dataset, max_rounds: int) -> State:
+    data = refuse_derivatives(data)
+    task = resolve_task(config, data)
+    base = floats.flush(task.start(data) if config.boost_from_average else jnp.zeros(task.head.outputs))
+    status, finite = data_faults(task, data), jnp.isfinite(base).all()
+    status |= flag(Fault.NOT_FINITE, (status == 0) & ~finite)
+    trees, values = _round_shape(config, task.head)
+    shape = (max_rounds, trees, config.leaf_limit, values)
+    base = jnp.where(finite, base, 0)
+    model = empty_model(data.bins.schema, task.head, base, data.bins.levels, shape, config.boosting == "rf")
+    sums = walk.start_sums(model, data.num_rows)
+    origin = sums if config.boosting == "dart" else None
+    return _new_state(seed, config, data, model, sums, status, first_walkable=jnp.int32(0), origin=origin, lookup=None)
+
+
+def _with_room(model: Model, rounds: int, leaves: int) -> Model:
+    """`model` in a buffer of this many rounds, and of at least this many leaves."""
+    more = max(0, leaves - model.leaves.shape[2])
+
+    def resize(array: Array) -> Array:
+        padding = np.zeros((array.ndim, 2), int)
+        padding[0, 1], padding[2:3, 1] = max(0, rounds - len(array)), more
+        return jnp.pad(array[:rounds], padding)
+
+    trees, values, rates = jax.tree.map(resize, (model.trees, model.leaves, model.rates))
+    return model.replace(trees=trees, leaves=values, rates=rates, num_rounds=jnp.minimum(model.num_rounds, rounds))
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _go_on(
+    seed: Array, config: Config, data: Dataset, max_rounds: int, model: Model, lookup: Lookup, margin: Array | None
+) -> State:
+    status = data_faults(resolve_task(config, data), data) | flag(Fault.FULL, model.num_rounds > max_rounds)
+    model, margin = refuse_derivatives((_with_room(model, max_rounds, config.leaf_limit), margin))
+    first = jnp.where(binned.is_walkable(model, data.bins, lookup), 0, model.num_rounds)
+    origin = binned.origin_sums(model, first, margin, data.num_rows)
+    if margin is not None and config.boosting == "gbdt":
+        sums = floats.flush(model.head.by_output(margin))
+    else:
+        rounds = walk.rounds_between(model, first, max_rounds)
+        sums = binned.add_marked(model, binned.read_bins(data, lookup), origin, rounds)
+    status |= flag(Fault.NO_MARGIN, (first > 0) & (margin is None))
+    kept = origin if config.boosting == "dart" else None
+    return _new_state(seed, config, data, model, sums, status, first_walkable=first, origin=kept, lookup=lookup)

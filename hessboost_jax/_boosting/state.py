@@ -1,0 +1,92 @@
+"""The state of a run."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from hessboost_jax._arithmetic.pytrees import Replaceable, is_traced, pytree, static
+from hessboost_jax._boosting.status import describe
+from hessboost_jax._settings import checks
+from hessboost_jax._settings.config import Config
+from hessboost_jax._trees.merge import Lookup
+from hessboost_jax._trees.model import Model
+from hessboost_jax._trees.walk import finish_sums
+
+UNWATCHED = np.int32(-1)
+_MEMBERS_NAMED = 8
+
+
+@pytree
+class Best(Replaceable):
+    """The best round that `patience` has seen.
+
+    Attributes:
+        rounds: int32, the model's rounds then; `UNWATCHED` if the last round was made without `patience`.
+        score: float32, negated if higher is better.
+        sums: `State.sums` then.
+    """
+
+    rounds: Array
+    score: Array
+    sums: Array
+
+
+@pytree
+class State(Replaceable):
+    """A run between two rounds. Made by `init`. Its shapes never change, so it can be the carry of a loop.
+
+    `model`, `margin`, `round`, `status`, `stopped` and `config` are public. The other fields may change.
+
+    Attributes:
+        model: The trees so far.
+        status: int32; 0 unless something went wrong. `check` says what.
+        stopped: Whether `patience` has run out.
+        sums: float32[outputs, rows], the trees' running sum.
+        fingerprint: That of the rows.
+        first_walkable: int32. Rounds from this one on split only at the edges of the bins.
+        origin: For DART, `sums` before that round; else None.
+        lookup: The bins in the model's terms, or None if the model was begun on them.
+    """
+
+    model: Model
+    status: Array
+    stopped: Array
+    sums: Array
+    seed: Array
+    fingerprint: Array
+    first_walkable: Array
+    origin: Array | None
+    lookup: Lookup | None
+    best: Best
+    config: Config = static()
+
+    @property
+    def round(self) -> Array:
+        """int32, the rounds done: the number of the next."""
+        return self.model.num_rounds
+
+    @property
+    def margin(self) -> Array:
+        """The raw predictions for the training rows, without the offset: [rows] or [rows, outputs]."""
+        return self.model.head.by_row(finish_sums(self.model, self.sums, jnp.asarray(self.round)[..., None, None]))
+
+    def __repr__(self) -> str:
+        known = isinstance(self.status, np.ndarray | Array) and not is_traced(self.status)
+        return f"State(model={self.model!r}, status={np.asarray(self.status).tolist() if known else '?'})"
+
+
+def check(state: State) -> None:
+    """Raises a ValueError if a round was skipped, in this state or in any member of a stack of states."""
+    checks.instance("state", state, State)
+    if is_traced(state.status):
+        raise TypeError("check reads the status on the host; call it outside jit and vmap, or test state.status != 0.")
+    status, rounds = np.asarray(state.status), np.asarray(state.round)
+    if status.ndim == 0 and status:
+        raise ValueError(f"Training stopped after {rounds} rounds: {describe(int(status))}.")
+    if status.any():
+        failed = [tuple(index) for index in np.argwhere(status).tolist()]
+        lines = [
+            f"member {', '.join(map(str, index))}, after {rounds[index]} rounds: {describe(int(status[index]))}."
+            for index in failed[:_MEMBERS_NAMED]
+        ]
+        raise ValueError("\n".join([f"Training stopped in {len(failed)} of {status.size} members:", *lines]))

@@ -1,0 +1,116 @@
+"""What can go wrong with traced values. A state keeps its first faults, and takes no more rounds."""
+
+import enum
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from hessboost_jax._arithmetic import floats
+from hessboost_jax._arithmetic.pytrees import is_traced
+from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._objectives.task import Task
+from hessboost_jax._settings.config import Config
+from hessboost_jax._settings.hyper import Hyper
+
+
+class Fault(enum.IntFlag):
+    """The bits of `State.status`."""
+
+    NOT_FINITE = 1
+    FULL = 2
+    OTHER_ROWS = 4
+    SETTING = 8
+    LABELS = 16
+    WEIGHTS = 32
+    OTHER_BINS = 64
+    NO_MARGIN = 128
+
+
+MESSAGES = {
+    Fault.NOT_FINITE: "a gradient, a Hessian or a margin was not finite. Check the loss, or lower the learning rate",
+    Fault.FULL: "the tree buffer is full. Give init a larger max_rounds",
+    Fault.OTHER_ROWS: "the data set has other rows than the state was made for. To change rows, call init with model=",
+    Fault.SETTING: "a traced or scheduled value of Hyper is out of range, or conflicts with the Config",
+    Fault.LABELS: "a label or an offset is not finite, or a label does not suit the objective",
+    Fault.WEIGHTS: "a weight is negative or not finite, or every weight is zero",
+    Fault.OTHER_BINS: "a data set was binned or encoded with other bins than the training set's",
+    Fault.NO_MARGIN: (
+        "the model given to init splits between these bins' edges, so its raw predictions are needed: pass them as "
+        "margin= to init, and to dataset for each validation set"
+    ),
+}
+
+
+def flag(fault: Fault, condition: Any) -> Array:
+    """int32: `fault` if `condition` holds, else 0."""
+    return jnp.where(condition, np.int32(fault), np.int32(0))
+
+
+def describe(status: int) -> str:
+    """The faults in words."""
+    return "; ".join(message for fault, message in MESSAGES.items() if status & fault)
+
+
+def data_faults(task: Task | None, data: Dataset) -> Array:
+    """The faults of a data set's values. Without a task, its labels and offsets are not read."""
+    faults, counted = flag(Fault.OTHER_BINS, data.fingerprint == 0), data.row_weights > 0
+    if data.weight is not None:
+        faults |= flag(Fault.WEIGHTS, ~((data.row_weights >= 0) & jnp.isfinite(data.weight)).all() | ~counted.any())
+    if task is None:
+        return faults
+    good = [jnp.isfinite(array) for array in jax.tree.leaves((data.y, data.offset))]
+    if task.good_labels is not None:
+        good.append(task.good_labels(floats.as_float(data.y)))
+    bad = jax.tree.reduce(jnp.logical_or, [~each.reshape(len(each), -1).all(1) for each in good])
+    return faults | flag(Fault.LABELS, (bad & counted).any())
+
+
+def _rules(config: Config, hyper: Hyper) -> Iterator[tuple[Any, str]]:
+    """What must hold between the two kinds of settings."""
+    yield (
+        hyper.max_leaves <= (config.max_leaves or config.leaf_limit),
+        f"Hyper's max_leaves can only lower the Config's, which allows {config.leaf_limit}; raise that one.",
+    )
+    if config.max_depth is not None:
+        yield (
+            hyper.max_depth <= config.max_depth,
+            f"Hyper's max_depth can only lower the Config's max_depth={config.max_depth}; raise that one.",
+        )
+    if config.sampling == "goss":
+        yield hyper.subsample == 1, "sampling='goss' cannot go with subsample below 1; set top_rate and other_rate."
+        yield hyper.top_rate + hyper.other_rate <= 1 + 1e-6, "top_rate and other_rate must not add up to more than 1."
+
+
+def refuse_conflicts(config: Config, hyper: Hyper) -> None:
+    """Raises if the host can see that `hyper` does not suit `config`."""
+    for holds, message in _rules(config, hyper):
+        if not is_traced(holds) and not np.all(holds):
+            raise ValueError(message)
+
+
+def has_conflict(config: Config, hyper: Hyper) -> Array:
+    """The same on the device."""
+    return ~jax.tree.reduce(jnp.logical_and, [holds for holds, _ in _rules(config, hyper)])
+
+
+@jax.custom_jvp
+def refuse_derivatives(inputs: Any) -> Any:
+    """`inputs`, with an error in place of the wrong derivatives that integer sums would give."""
+    return inputs
+
+
+def _refuse(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+    if any(not isinstance(t, SymbolicZero) and t.dtype != jax.dtypes.float0 for t in jax.tree.leaves(tangents)):
+        raise TypeError(
+            "Training is not differentiable: splits are discrete and sums are integers. Wrap its inputs in "
+            "jax.lax.stop_gradient. For derivatives in weights, labels or settings, use hessboost_jax.refit."
+        )
+    return primals[0], tangents[0]
+
+
+refuse_derivatives.defjvp(_refuse, symbolic_zeros=True)

@@ -1,0 +1,224 @@
+"""The boosting step: a round is grown, checked, and then added to the state or skipped."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from hessboost_jax._arithmetic import floats
+from hessboost_jax._arithmetic.pytrees import pytree
+from hessboost_jax._boosting import binned, status
+from hessboost_jax._boosting.rounds import Gradients, fit_round
+from hessboost_jax._boosting.sampling import drop_rounds
+from hessboost_jax._boosting.start import check_data, check_margin
+from hessboost_jax._boosting.state import UNWATCHED, State
+from hessboost_jax._boosting.status import Fault, flag
+from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._data.schema import narrow, numeric_array
+from hessboost_jax._objectives.resolve import resolve_task
+from hessboost_jax._objectives.task import Task, with_offset
+from hessboost_jax._settings import checks
+from hessboost_jax._settings.hyper import Hyper, on_device
+from hessboost_jax._trees import walk
+from hessboost_jax._trees.model import Model
+
+
+@pytree
+class Info:
+    """What one round did.
+
+    Attributes:
+        round: int32, the round's number, from 0.
+        status: int32, as in the new state. If it is not 0, the round was skipped and the fields below mean nothing.
+        learning_rate: The factor on the new leaves.
+        num_leaves: int32[trees].
+        grad_grain: float32[trees], the step that gradients were rounded to.
+        hess_grain: The same for Hessians.
+        coarseness: In "int32" precision, the largest share of a tree's Hessian in rows whose gradient is under one
+            grain. Near 1, an outlier hides the other rows from the split search.
+        exact: In "exact" precision, whether every histogram equalled the float64 sums; else False.
+    """
+
+    round: Array
+    status: Array
+    learning_rate: Array
+    num_leaves: Array
+    grad_grain: Array
+    hess_grain: Array
+    coarseness: Array
+    exact: Array
+
+
+def train_step(state: State, data: Dataset, hyper: Hyper) -> tuple[State, Info]:
+    """Adds one round, on the gradients of the objective. It is pure, and can be jitted, scanned and mapped."""
+    check_step(state, data, hyper)
+    return _train_step(state, data, hyper)
+
+
+def update(state: State, data: Dataset, hyper: Hyper, grad: Any, hess: Any) -> tuple[State, Info]:
+    """Adds one round of Newton steps on your own gradients. The labels and the offset are not read.
+
+    Args:
+        state: From `init`.
+        data: Its weights multiply `grad` and `hess`.
+        hyper: The traced settings.
+        grad: In the shape of `state.margin`.
+        hess: The same. A negative one counts by its magnitude.
+    """
+    check_step(state, data, hyper)
+    if state.config.boosting == "dart":
+        raise ValueError(
+            "update cannot go with boosting='dart', which takes gradients after dropping trees. Use train_step with "
+            "Config(objective=Objective(gradients=...))."
+        )
+    pair, shape = [], state.model.head.shape(data.num_rows)
+    for name, value in (("grad", grad), ("hess", hess)):
+        pair.append(narrow(numeric_array(name, value)))
+        if pair[-1].shape != shape:
+            raise ValueError(f"{name} must have the shape of state.margin, {shape}; got {pair[-1].shape}.")
+    return _update(state, data, hyper, *pair)
+
+
+def check_step(state: State, data: Dataset, hyper: Hyper) -> None:
+    """Raises unless the three suit each other, as far as the host can see."""
+    checks.instance("state", state, State)
+    check_data("data", data)
+    checks.instance("hyper", hyper, Hyper)
+    if state.sums.ndim != 2:
+        raise ValueError(f"state is a stack of states with leading shape {state.sums.shape[:-2]}; use jax.vmap.")
+    ours, theirs = (state.sums.shape[1], state.model.num_features), (data.num_rows, data.bins.schema.num_features)
+    if ours != theirs:
+        raise ValueError(f"state was made for {ours} rows and features, but data has {theirs}.")
+    if state.lookup is None and data.bins.schema != state.model.schema:
+        raise ValueError("data has other categorical or wide columns than the state was made for.")
+    status.refuse_conflicts(state.config, hyper)
+
+
+def task_of(state: State, data: Dataset) -> Task:
+    """The state's objective, once the labels have the shape that it began with."""
+    task = resolve_task(state.config, data)
+    if task.head.shape(data.num_rows) != state.model.head.shape(data.num_rows):
+        raise ValueError(
+            f"The labels need margins of shape {task.head.shape(data.num_rows)}, but the model gives "
+            f"{state.model.head.shape(data.num_rows)}."
+        )
+    if data.margin is not None:
+        check_margin("A data set's margin", data.margin, task.head)
+    return task
+
+
+def note_faults(state: State, faults: Array) -> State:
+    """`state` with these faults, unless it has earlier ones."""
+    return state.replace(status=jnp.where(state.status == 0, faults, state.status))
+
+
+def admit(state: State, data: Dataset, task: Task | None) -> State:
+    """`state` with the faults of the data that it is about to be given."""
+    return note_faults(
+        state, status.data_faults(task, data) | flag(Fault.OTHER_ROWS, data.fingerprint != state.fingerprint)
+    )
+
+
+@jax.jit
+def _train_step(state: State, data: Dataset, hyper: Hyper) -> tuple[State, Info]:
+    task = task_of(state, data)
+    return boost(admit(state, data, task), data, hyper, task)
+
+
+@jax.jit
+def _update(state: State, data: Dataset, hyper: Hyper, grad: Array, hess: Array) -> tuple[State, Info]:
+    state, hyper, enabled = _prepare(admit(state, data, None), hyper, True)
+    head = state.model.head
+    return _add_round(state, data, hyper, Gradients(head.by_output(grad), jnp.abs(head.by_output(hess))), enabled, None)
+
+
+def _prepare(state: State, hyper: Hyper, wanted: Array | bool) -> tuple[State, Hyper, Array]:
+    """The state with any new faults, the settings on the device, and whether the round goes ahead."""
+    hyper, in_range = on_device(status.refuse_derivatives(hyper))
+    faults = flag(Fault.SETTING, ~in_range | status.has_conflict(state.config, hyper))
+    state = note_faults(state, (faults | flag(Fault.FULL, state.round >= state.model.max_rounds)) * wanted)
+    return state, hyper, (state.status == 0) & wanted
+
+
+def boost(state: State, data: Dataset, hyper: Hyper, task: Task, wanted: Array | bool = True) -> tuple[State, Info]:
+    """`train_step` on data that `admit` has seen. Unless `wanted`, the state comes back as it is."""
+    state, hyper, enabled = _prepare(state, hyper, wanted)
+    model, sums, dropped = state.model, state.sums, None
+    if state.config.boosting == "rf":
+        sums = jnp.broadcast_to(floats.from_bits(model.base)[:, None], sums.shape)
+    elif state.config.boosting == "dart":
+        dropped = drop_rounds(state, hyper) & enabled
+        sums = -binned.add_marked(model, binned.read_bins(data, state.lookup), -sums, dropped)
+    sums, data = status.refuse_derivatives((sums, data))
+    margin = with_offset(task.head, task.head.by_row(sums), data)
+    grad, hess = map(task.head.by_output, task.gradients(margin, data, hyper))
+    gradients = Gradients(grad, hess, task.constant_hessian)
+    if task.leaf_quantiles is not None:
+        y = floats.flush(data.y).reshape(data.num_rows, -1).T
+        gradients = gradients._replace(residuals=y - task.head.by_output(margin), quantiles=task.leaf_quantiles)
+    return _add_round(state, data, hyper, gradients, enabled, dropped)
+
+
+def _write(model: Model, entries: Any, taken: Array) -> Model:
+    """Puts (trees, leaves, rate) in the next round of the buffer if `taken`. Other rounds are not touched."""
+
+    def write(buffer: Array, entry: Array) -> Array:
+        entry = jnp.pad(
+            entry[None], [(0, 0), *((0, a - b) for a, b in zip(buffer.shape[1:], entry.shape, strict=True))]
+        )
+        old = lax.dynamic_index_in_dim(buffer, model.num_rounds)
+        return lax.dynamic_update_index_in_dim(buffer, jnp.where(taken, entry, old), model.num_rounds, 0)
+
+    trees, values, rates = jax.tree.map(write, (model.trees, model.leaves, model.rates), entries)
+    return model.replace(trees=trees, leaves=values, rates=rates, num_rounds=model.num_rounds + taken.astype(jnp.int32))
+
+
+def _add_round(
+    state: State, data: Dataset, hyper: Hyper, gradients: Gradients, enabled: Array, dropped: Array | None
+) -> tuple[State, Info]:
+    grad, hess, data = status.refuse_derivatives((gradients.grad, gradients.hess, data))
+    new = fit_round(state, data, hyper, gradients._replace(grad=grad, hess=hess), enabled)
+    rate = jnp.float32(1) if state.config.boosting == "rf" else hyper.learning_rate
+    if dropped is not None:
+        rate = floats.div(rate, dropped.sum(dtype=jnp.int32) + 1)
+    values = floats.mul(new.values, rate)
+    finite = new.integers.finite.all() & jnp.isfinite(values).all()
+    taken, number = enabled & finite, state.round
+    model = _write(state.model, (new.trees, values, floats.to_bits(rate)), taken)
+    sums = jnp.where(taken, state.sums + walk.leaf_values(values, new.leaf), state.sums)
+    if dropped is not None:
+        model, sums = _shrink_dropped(state, data, model, sums, dropped & taken)
+    state = note_faults(state, flag(Fault.NOT_FINITE, enabled & ~finite)).replace(
+        model=model,
+        sums=sums,
+        stopped=state.stopped & ~taken,
+        best=state.best.replace(rounds=jnp.where(taken, UNWATCHED, state.best.rounds)),
+    )
+    integers = new.integers
+    grain = np.float32(2.0**-23 if state.config.precision == "exact" else 1)
+    return state, Info(
+        round=number,
+        status=state.status,
+        learning_rate=rate,
+        num_leaves=new.trees.num_leaves,
+        grad_grain=integers.grad_unit.value(grain),
+        hess_grain=integers.hess_unit.value(grain),
+        coarseness=integers.coarseness.max(),
+        exact=integers.exact.all(),
+    )
+
+
+def _shrink_dropped(state: State, data: Dataset, model: Model, sums: Array, dropped: Array) -> tuple[Model, Array]:
+    """DART's rescaling of k dropped rounds by k / (k + 1). The sums are then taken again, as `predict` takes them."""
+    assert state.origin is not None
+    count = dropped.sum(dtype=jnp.int32)
+    factor = jnp.where(dropped, floats.div(count, count + 1), 1)
+    model = model.replace(
+        leaves=floats.mul(model.leaves, factor[:, None, None, None]),
+        rates=floats.to_bits(floats.mul(floats.from_bits(model.rates), factor)),
+    )
+    rounds = walk.rounds_between(model, state.first_walkable, model.max_rounds) & (count > 0)
+    start = jnp.where(count > 0, state.origin, sums)
+    return model, binned.add_marked(model, binned.read_bins(data, state.lookup), start, rounds)

@@ -1,0 +1,51 @@
+"""The grower's record of each node."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+
+class Nodes(NamedTuple):
+    """Int32 fields of some nodes. They are stored as the columns of one matrix, which a GPU reads or writes at once.
+
+    Attributes:
+        parent: The root's is node 1, the blank.
+        owner: The nearest ancestor that has this node on its right, or -1. A leaf is numbered after its owner.
+        path: A hash of the turns from the root.
+        begin: Where the node's run of the row list starts.
+        size: The length of that run.
+        rows: The sampled rows in the node.
+        slot: The node's histogram; its parent's until it has been searched.
+        low: The bits of the least value of a leaf under it.
+        high: The bits of the greatest.
+        after_sort: 1 if the parent's split is of sorted categories, whose leaves are penalised more.
+        gain: The bits of its best split's gain; negative if it has none.
+        feature: That split's feature.
+        cut: Twice its last left bin (for categories: 2 if they were sorted), plus 1 if missing values go left.
+        middle: The bits of the mean of its two leaf values, where a monotone constraint needs it.
+    """
+
+    parent: Array
+    owner: Array
+    path: Array
+    depth: Array
+    begin: Array
+    size: Array
+    rows: Array
+    slot: Array
+    low: Array
+    high: Array
+    after_sort: Array
+    gain: Array
+    feature: Array
+    cut: Array
+    middle: Array
+
+    def matrix(self) -> Array:
+        """int32[..., fields]."""
+        return jnp.stack(jnp.broadcast_arrays(*(jnp.asarray(field, jnp.int32) for field in self)), -1)
+
+    @classmethod
+    def of(cls, matrix: Array) -> "Nodes":
+        return cls(*(matrix[..., k] for k in range(len(cls._fields))))

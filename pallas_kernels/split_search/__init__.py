@@ -1,0 +1,69 @@
+"""Gets each larger child's histogram by subtraction, and finds the best cut of every narrow column in both children.
+
+    search(store, pairs, rules, columns, score, outputs=1) -> (store, gain, cut)
+
+store: int32[members, slots, limbs * outputs, 256, windows, 2], as the histogram fills it.
+pairs: int32[members, width, 3]: the smaller child's slot, or -1 to skip the pair; the parent's slot, which becomes
+    the larger child's; and which child, 0 or 1, is the smaller.
+rules: float32[members, width, 2, k], numbers for `score` about each child.
+columns: float32[narrow columns], a number for `score` about each column.
+score: See `Score`.
+gain, cut: float32 and int32[members, width, 2, narrow columns], as `best_cuts` gives them; anything in skipped pairs.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+Sums = Sequence[tuple[Array, Array]]
+"""A (gradient, Hessian) pair of int32 arrays for each limb. With several outputs, these are their leading axis."""
+
+Score = Callable[[Sums, Sums, Sums, Sequence[Array], Array], tuple[Array, Array]]
+"""`score(left, right, total, rule, column)`: the gain, or -1, and whether the left side is the heavier. It works
+element by element, and with one output it must be able to run inside a kernel."""
+
+
+def _any_nonzero(sums: Sums) -> Array:
+    bits = jax.tree.reduce(jnp.bitwise_or, sums)
+    return (bits if bits.ndim == 2 else jnp.abs(bits).max(0)) != 0
+
+
+def best_cuts(cells: Sums, rule: Sequence[Array], column: Array, score: Score, *, lazy: bool) -> tuple[Array, Array]:
+    """Each column's highest gain and its cut, for histograms [bins, columns] whose bin 0 holds the missing values.
+
+    A cut is 2 * b + m: bins 1 to b go left, and missing values too if m is 1. Of equal gains, the lowest cut wins.
+    Where bin 0 is empty, m names the heavier side. With `lazy`, a loop skips m = 1 if every bin 0 is empty.
+    """
+    axis = cells[0][0].ndim - 2
+    bins = lax.broadcasted_iota(jnp.int32, cells[0][0].shape[axis:], 0)
+    first = lax.broadcasted_iota(jnp.int32, cells[0][0].shape, axis) == 0
+    total = jax.tree.map(lambda x: x.sum(axis, jnp.int32, keepdims=True), cells)
+    missing = jax.tree.map(lambda x: jnp.where(first, x, 0).sum(axis, jnp.int32, keepdims=True), cells)
+    present = jax.tree.map(lambda x, m: jnp.cumsum(x, axis, dtype=jnp.int32) - m, cells, missing)
+    has_missing = _any_nonzero(missing)
+
+    def try_side(side: Any, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        left = jax.tree.map(lambda x, m: x + m * side, present, missing)
+        gain, heavier = score(left, jax.tree.map(jnp.subtract, total, left), total, rule, column)
+        gain = jnp.where(_any_nonzero(present), gain, np.float32(-1))
+        better = gain > best[0]
+        cut = 2 * bins + jnp.where(has_missing, side, heavier.astype(jnp.int32))
+        return jnp.where(better, gain, best[0]), jnp.where(better, cut, best[1])
+
+    best = jnp.full(bins.shape, -1, jnp.float32), jnp.zeros_like(bins)
+    if lazy:
+        gain, cut = lax.fori_loop(np.int32(0), 1 + has_missing.astype(jnp.int32).max(), try_side, best)
+    else:
+        gain, cut = try_side(np.int32(1), try_side(np.int32(0), best))
+    top = gain.max(0)
+    return top, jnp.where(gain == top[None], cut, np.int32(2**31 - 1)).min(0)
+
+
+def as_sums(cells: Array, outputs: int) -> Sums:
+    """`Sums` from int32[limbs * outputs, ..., 2]."""
+    limbs = cells if outputs == 1 else cells.reshape(-1, outputs, *cells.shape[1:])
+    return [(limb[..., 0], limb[..., 1]) for limb in limbs]
