@@ -51,7 +51,7 @@ def call_members(function: Callable[[Target, Any, Any], Any], shared: Any, membe
 
 
 def over_members(function: Callable[..., Any], *, in_turn: bool = False) -> Callable[..., Any]:
-    """`function` over a leading axis, at once or in turn. One member runs as it is, which keeps its updates in place."""
+    """`function` over a leading axis, at once or in turn. One member runs as it is, which keeps updates in place."""
 
     def mapped(*args: Any) -> Any:
         if len(jax.tree.leaves(args)[0]) == 1:

@@ -23,6 +23,8 @@ from jax.experimental.pallas import triton as plt
 from jax.extend.core import Primitive
 from jaxlib.mlir import ir
 
+from pallas_kernels.division import divide_p
+
 # The notice is for the authors of kernels, and a user can do nothing about it.
 warnings.filterwarnings("ignore", message="The Pallas Triton backend is deprecated")
 
@@ -56,6 +58,11 @@ def _lower(context: Any, *args: Any, text: str) -> Any:
     constraints = ",".join(["=r", *("l" if ref else "r" for ref in is_ref)])
     result = ir.RankedTensorType.get(shape, ir.IntegerType.get_signless(32))
     return dialect.elementwise_inline_asm([result], text, constraints, pure=False, packed_element=1, args=operands)
+
+
+@lowering.register_lowering(divide_p)
+def _divide(context: Any, a: Any, b: Any) -> Any:
+    return dialect.precise_divf(*map(lowering._ensure_ir_value, (a, b), context.avals_in))
 
 
 def _run(text: str, *values: Any, ref: Any = None) -> Array:
@@ -92,11 +99,8 @@ def shared_add(address: Array, value: Array) -> None:
 
 def shared_count(address: Array, mask: Array) -> Array:
     """Adds 1 where `mask` holds, and returns the value before; 0 elsewhere."""
-    return _run(
-        ".reg .pred p; setp.ne.s32 p, $2, 0; .reg .b32 r; mov.b32 r, 0; @p atom.shared.add.s32 r, [$1], 1; mov.b32 $0, r;",
-        address,
-        mask,
-    )
+    prelude = ".reg .pred p; setp.ne.s32 p, $2, 0; .reg .b32 r; mov.b32 r, 0;"
+    return _run(f"{prelude} @p atom.shared.add.s32 r, [$1], 1; mov.b32 $0, r;", address, mask)
 
 
 _ELEMENT = ".reg .pred p; setp.ne.s32 p, $3, 0; .reg .b64 a; mad.wide.u32 a, $2, 4, $1;"

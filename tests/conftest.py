@@ -33,3 +33,13 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs --gpu"))
+
+
+@pytest.fixture(params=["xla", pytest.param("triton", marks=pytest.mark.gpu)])
+def backend(request):
+    """Each implementation of the kernels that this run's device can execute."""
+    import jax
+
+    from pallas_kernels import backends
+
+    return backends.load(request.param, jax.default_backend())

@@ -21,10 +21,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from pallas_kernels.division import divide
+
 TINY = np.float32(2.0**-103)
 HUGE = np.finfo(np.float32).max
 _FRACTION = (1 << 23) - 1
-_SIGN = np.int32(-(2**31))
 # The high part has nine bits, so its product with any exponent is exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -86,32 +87,13 @@ def _is_special(x: Array) -> Array:
 
 @jax.jit
 def div(a: ArrayLike, b: ArrayLike) -> Array:
-    """The correctly rounded quotient.
-
-    The device's own division gives a significand that may be a few units off. The remainder is then small enough to
-    be exact in wrapping int32 arithmetic, and it says how far.
-    """
-    a, b = jnp.broadcast_arrays(flush(a), flush(b))
-    top, bottom = _significand(to_bits(a)), _significand(to_bits(b))
-    below_one = (top < bottom).astype(jnp.int32)
-    top = top << below_one
-    inverse = np.float32(1) / as_float(bottom)
-    quotient = (as_float(top) * inverse * np.float32(2**23)).astype(jnp.int32)
-    remainder = (top << 23) - quotient * bottom
-    step = (as_float(remainder) * inverse + np.float32(64.5)).astype(jnp.int32) - 64
-    twice = 2 * (remainder - step * bottom)
-    quotient += step + (twice > bottom).astype(jnp.int32) - (twice < -bottom).astype(jnp.int32)
-    power = jnp.clip(exponent(a) - exponent(b) - below_one, -125, 128)
-    magnitude = jnp.where(power == 128, np.int32(255 << 23), ((power + 126) << 23) + quotient)
-    ordinary = from_bits(magnitude | ((to_bits(a) ^ to_bits(b)) & _SIGN))
-    # With a zero, an infinity or a NaN on either side, only the sign of an ordinary divisor matters.
-    unit = jnp.where(_is_special(b), b, from_bits((to_bits(b) & _SIGN) | (127 << 23)))
-    return flush(jnp.where(_is_special(a) | _is_special(b), a / unit, ordinary))
+    """The correctly rounded quotient."""
+    return flush(divide(*jnp.broadcast_arrays(flush(a), flush(b))))
 
 
 @jax.jit
 def sqrt(value: ArrayLike) -> Array:
-    """The correctly rounded square root, by the same correction as `div`."""
+    """The correctly rounded square root, by correcting the device's own with an exact remainder."""
     x = flush(value)
     odd = exponent(x) & 1
     square = _significand(to_bits(x)) << odd

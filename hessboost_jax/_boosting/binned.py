@@ -81,7 +81,7 @@ def _real_levels(levels: Array) -> Array:
 
 
 def origin_sums(model: Model, first_walkable: Array, margin: Array | None, rows: int) -> Array:
-    """The sums before the first walkable round. `margin` has the raw predictions at that round, unless it is round 0."""
+    """The sums before the first walkable round. `margin` has the raw predictions there, unless it is round 0."""
     start = walk.start_sums(model, rows)
     if margin is None:
         return start

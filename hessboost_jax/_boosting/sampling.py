@@ -20,7 +20,7 @@ def round_seed(state: State, stream: Stream, number: Array | None = None) -> Arr
 
 
 def sample_rows(state: State, data: Dataset, hyper: Hyper, grad: Array, hess: Array) -> tuple[Array, Array | None]:
-    """bool[rows], the rows that take part; and with GOSS the factor on each one's weighted gradients [outputs, rows]."""
+    """bool[rows], the rows that take part; and with GOSS the factor on each one's weight."""
     counted = data.row_weights > 0
     if state.config.sampling == "goss":
         return _goss(state, data, hyper, counted, portable.sum(jnp.abs(floats.mul(grad, hess)), 0))

@@ -55,6 +55,7 @@ class Layout:
         return int(np.array(self.sizes)[self.is_categorical == categorical].max(initial=32))
 
     def groups(self, categorical: bool) -> dict[int, np.ndarray]:
-        """The categorical or the numeric features, by size."""
-        sizes = np.where(self.is_categorical == categorical, self.sizes, 0)
-        return {int(size): np.flatnonzero(sizes == size).astype(np.int32) for size in np.unique(sizes) if size}
+        """The categorical or the numeric features as a narrow and a wide group, each under its largest size."""
+        sizes, chosen = np.array(self.sizes), self.is_categorical == categorical
+        groups = (np.flatnonzero(chosen & part).astype(np.int32) for part in (sizes <= WINDOW, sizes > WINDOW))
+        return {int(sizes[features].max()): features for features in groups if len(features)}

@@ -35,13 +35,19 @@ def _ratios(grad: Array, hess: Array, smoothing: Array) -> Array:
 
 
 def _spaced(rows: Array, ready: Array, least: Array) -> Array:
-    """Which cuts to try: each `ready` one with at least `least` more rows than the last that was tried."""
+    """Which cuts to try: each `ready` one with at least `least` more rows than the last that was tried.
 
-    def step(last: Array, cut: tuple[Array, Array]) -> tuple[Array, Array]:
-        tried = cut[1] & (cut[0] - last >= least)
-        return jnp.where(tried, cut[0], last), tried
-
-    return lax.scan(step, jnp.zeros(2, jnp.int32), (rows.T, ready.T), unroll=min(32, rows.shape[1]))[1].T
+    The chain is followed by doubling. A loop would cost a GPU many launches, and unrolled it compiles for minutes.
+    """
+    count = len(rows)
+    cut = jnp.arange(count, dtype=jnp.int32)
+    tried = cut == jnp.where(ready & (rows >= least), cut, count).min()
+    may_follow = ready[None] & (cut[None] > cut[:, None]) & (rows[None] - rows[:, None] >= least)
+    jump = jnp.where(may_follow, cut[None], count).min(1)
+    for _ in range((count - 1).bit_length()):
+        lands = jump[:, None] == cut[None]
+        tried, jump = tried | (lands & tried[:, None]).any(0), jnp.where(lands, jump[None], count).min(1)
+    return tried
 
 
 def best_subset(
@@ -80,7 +86,7 @@ def best_subset(
     left = jax.tree.map(lambda x: lax.collapse(jnp.cumsum(x[..., taken], -1, dtype=jnp.int32), x.ndim - 1), cells)
     left_rows = estimated_rows(left).reshape(2, longest)
     ready = weight(left) >= jnp.maximum(rule.min_weight, floats.mul(weight(total), rule.min_share))
-    tried = _spaced(left_rows, ready.reshape(2, longest), settings.min_group_rows)
+    tried = jax.vmap(_spaced, (0, 0, None))(left_rows, ready.reshape(2, longest), settings.min_group_rows)
     tried &= (step < (used + 1) // 2)[None] & (rows - left_rows >= settings.min_group_rows)
     sorted_gain, best = _first_best(jnp.where(tried.ravel(), gains(left, settings.extra_lambda), NO_GAIN))
     last = taken.ravel()[best]

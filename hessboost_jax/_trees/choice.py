@@ -1,6 +1,5 @@
 """From the histograms of a wave's new nodes to each one's best split. All arrays are one member's."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from hessboost_jax._arithmetic import floats, hashing
+from hessboost_jax._data.layout import Layout
 from hessboost_jax._trees import columns
 from hessboost_jax._trees.categories import best_subset
 from hessboost_jax._trees.gain import NO_GAIN, Rule
@@ -35,14 +35,12 @@ def rules_for(nodes: Nodes, limits: Limits) -> Array:
     return jnp.stack(jnp.broadcast_arrays(*rule), -1)
 
 
-def _read(store: Array, slot: Array, first_window: Array, size: int) -> Array:
-    """int32[limbs * outputs, size, 2]: one feature's histogram in one node."""
-    count = -(-size // WINDOW)
-    zero = jnp.int32(0)
-    cells = jax.lax.dynamic_slice(
-        store, (slot, zero, zero, first_window, zero), (1, store.shape[1], min(size, WINDOW), count, 2)
-    )
-    return cells[0].swapaxes(1, 2).reshape(store.shape[1], size, 2)
+def _read(layout: Layout, store: Array, slot: Array, feature: Array, size: int) -> Array:
+    """int32[limbs * outputs, size, 2]: one feature's histogram in one node, padded with empty bins."""
+    first, own = (jnp.asarray(table, jnp.int32)[feature] for table in (layout.first_windows, layout.sizes))
+    bins = jnp.arange(size, dtype=jnp.int32)
+    cells = store.at[slot, :, bins & (WINDOW - 1), first + (bins >> 8)].get(mode="clip")
+    return jnp.where((bins < own)[None, :, None], cells.swapaxes(0, 1), 0)
 
 
 def _allowed(plan: Plan, limits: Limits, node: Nodes, sets: Array | None) -> Array:
@@ -58,15 +56,12 @@ def _allowed(plan: Plan, limits: Limits, node: Nodes, sets: Array | None) -> Arr
 
 def _middle(plan: Plan, store: Array, node: Nodes, rule: Rule, feature: Array, cut: Array) -> Array:
     """The mean of the split's two leaf values, which bounds each side's later leaves in a monotone feature."""
-    layout, middle = plan.layout, jnp.float32(0)
-    for size in layout.groups(categorical=False):
-        cells = _read(store, node.slot, jnp.asarray(layout.first_windows)[feature], size)
-        bins = jnp.arange(size, dtype=jnp.int32)
-        goes_left = jnp.where(bins == 0, cut & 1 == 1, bins <= cut >> 1)
-        left, total = (as_sums(x.sum(1, jnp.int32), 1) for x in (jnp.where(goes_left[None, :, None], cells, 0), cells))
-        mean = floats.mul(sum(plan.scorer.values(left, total, rule)), 0.5)
-        middle = jnp.where(jnp.asarray(layout.sizes)[feature] == size, jnp.clip(mean, rule.low, rule.high), middle)
-    return floats.flush(middle)
+    cells = _read(plan.layout, store, node.slot, feature, plan.layout.largest(categorical=False))
+    bins = jnp.arange(cells.shape[1], dtype=jnp.int32)
+    goes_left = jnp.where(bins == 0, cut & 1 == 1, bins <= cut >> 1)
+    left, total = (as_sums(x.sum(1, jnp.int32), 1) for x in (jnp.where(goes_left[None, :, None], cells, 0), cells))
+    left_value, right_value = plan.scorer.values(left, total, rule)
+    return floats.flush(jnp.clip(floats.mul(left_value + right_value, 0.5), rule.low, rule.high))
 
 
 def choose(
@@ -92,20 +87,24 @@ def choose(
     subsets = []
 
     def histograms(features: np.ndarray, size: int) -> Array:
-        return jax.vmap(lambda first: _read(store, node.slot, first, size))(layout.first_windows[features])
+        return jax.vmap(lambda feature: _read(layout, store, node.slot, feature, size))(features)
 
     for size, features in layout.groups(categorical=False).items():
         if size > WINDOW:
             cells = as_sums(jnp.moveaxis(histograms(features, size), 0, 2), plan.outputs)
-            found.append((features, *best_cuts(cells, rule, plan.signs[None, features], plan.scorer, lazy=False)))
+            found.append(
+                (features, *best_cuts(cells, rule, jnp.asarray(plan.signs[None, features]), plan.scorer, lazy=False))
+            )
+
+    def subset(cells: Array, levels: Array) -> tuple[Array, Array, Array]:
+        assert limits.categories is not None
+        sums, longest = as_sums(cells, plan.outputs), plan.config.max_cat_threshold
+        return best_subset(sums, rule, node.rows, levels, limits.categories, plan.scorer, longest)
+
     for size, features in layout.groups(categorical=True).items():
-        assert level_counts is not None and limits.categories is not None
-        search = functools.partial(
-            best_subset, settings=limits.categories, scorer=plan.scorer, longest=plan.config.max_cat_threshold
-        )
-        gain, is_sorted, bits = jax.vmap(
-            lambda cells, levels, search=search: search(as_sums(cells, plan.outputs), rule, node.rows, levels)
-        )(histograms(features, size), level_counts[np.searchsorted(layout.categorical, features)])
+        assert level_counts is not None
+        levels = level_counts[np.searchsorted(layout.categorical, features)]
+        gain, is_sorted, bits = jax.vmap(subset)(histograms(features, size), levels)
         found.append((features, gain, 2 * is_sorted.astype(jnp.int32) + (bits[:, 0] & 1)))
         subsets.append((features, jnp.pad(bits, ((0, 0), (0, plan.category_words - bits.shape[1])))))
 

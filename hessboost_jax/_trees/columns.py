@@ -13,7 +13,7 @@ _COMPARE_ALL = 128
 
 
 def sample(allowed: Array, share: Array, seed: Array) -> Array:
-    """The `share` of the `allowed` features [..., features] with the lowest draws, and at least one. `seed` is [...]."""
+    """The `share` of the `allowed` features [..., features] with the lowest draws; one at least. `seed` is [...]."""
     size = allowed.shape[-1]
     draws = hashing.draw(seed[..., None], jnp.arange(size, dtype=jnp.int32).reshape((1,) * seed.ndim + (size,)))
     draws = jnp.where(allowed, draws, np.uint32(2**32 - 1))

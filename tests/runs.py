@@ -1,0 +1,138 @@
+"""Seeded data and named training runs. Tests that use the same name share its compiled program."""
+
+import functools
+import hashlib
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+import hessboost_jax as hb
+from hessboost_jax import portable
+
+ROWS, HELD_OUT, FEATURES, ROUNDS = 2001, 700, 7, 100
+SAMPLED = hb.Hyper(
+    subsample=0.8, subsample_freq=2, colsample_bytree=0.9, colsample_bylevel=0.9, colsample_bynode=0.8, reg_alpha=0.01
+)
+DEPTHWISE = {"growth": "depthwise", "max_depth": 4}
+
+
+class Run(NamedTuple):
+    config: hb.Config
+    hyper: hb.Hyper = SAMPLED
+    categorical: tuple[int, ...] = ()
+    max_bins: int = 255
+    outputs: int = 1
+    weighted: bool = True
+
+
+def pseudo_huber(margin, y, scale):
+    error = portable.div(portable.add(margin, -y), scale)
+    return portable.sqrt(portable.add(portable.mul(error, error), 1))
+
+
+def config(objective, **settings):
+    classes = 3 if objective == "multiclass" else None
+    return hb.Config(objective=objective, num_classes=classes, **{"max_leaves": 15} | settings)
+
+
+RUNS = {
+    **{name: Run(config(name)) for name in ("regression", "binary", "multiclass", "poisson")},
+    **{
+        f"{name}-depthwise": Run(config(name, **DEPTHWISE))
+        for name in ("regression", "binary", "multiclass", "poisson")
+    },
+    "l1-goss": Run(config("regression_l1", sampling="goss"), hb.Hyper(learning_rate=0.2)),
+    "huber-dart": Run(config("huber", boosting="dart"), SAMPLED.replace(max_drop=5, max_delta_step=0.5)),
+    "quantiles": Run(config("quantile", quantiles=(0.1, 0.5, 0.9), **DEPTHWISE)),
+    "gamma-exact": Run(config("gamma", precision="exact")),
+    "tweedie-packed": Run(config("tweedie", precision="packed", **DEPTHWISE)),
+    "entropy-forest": Run(config("cross_entropy", boosting="rf")),
+    "packed-constant": Run(
+        config("regression", precision="packed", packed_levels=16, stochastic_rounding=False, renew_leaves=False),
+        weighted=False,
+    ),
+    "ranking": Run(config("lambdarank", sampling="query"), SAMPLED.replace(min_child_samples=5)),
+    "categories": Run(
+        config("binary", sigmoid=0.7),
+        SAMPLED.replace(scale_pos_weight=2, min_data_per_group=20, cat_smooth=2),
+        categorical=(4, 5, 6),
+        max_bins=600,
+    ),
+    "vector-leaves": Run(config("multiclass", vector_leaves=True, precision="exact", **DEPTHWISE), categorical=(5,)),
+    "two-outputs": Run(config("regression", vector_leaves=True), outputs=2),
+    "constrained": Run(
+        config(
+            "regression", monotone_constraints=(1, -1, 0, 1, 0, 0, 0), interaction_constraints=((0, 1), (1, 2, 3), (5,))
+        )
+    ),
+    "own-loss": Run(config(hb.Objective(pseudo_huber, min_hessian=0.1)), SAMPLED.replace(loss_params=1.5)),
+}
+
+
+def table(rows, seed):
+    """Features with missing values, of which the last three have 3, 12 and 300 levels; and a noisy score."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows, FEATURES)).astype(np.float32)
+    x[:, 4:] = rng.integers(0, [3, 12, 300], (rows, 3))
+    score = np.sin(2 * x[:, 0]) * x[:, 1] + x[:, 2] + np.cos(5 * x[:, 4:]).sum(1) / 2 + rng.normal(size=rows) / 2
+    x[rng.random(x.shape) < 0.04] = np.nan
+    return x, score
+
+
+def labels(run, score):
+    objective = run.config.objective
+    if objective in ("binary", "multiclass", "lambdarank"):
+        return np.digitize(score, {"binary": [0], "multiclass": [-0.7, 0.7], "lambdarank": [0, 1, 2]}[objective])
+    if objective in ("poisson", "tweedie"):
+        return np.floor(np.exp(score / 2))
+    if objective == "gamma":
+        return np.exp(score / 2)
+    if objective == "cross_entropy":
+        return 1 / (1 + np.exp(-score))
+    return score if run.outputs == 1 else np.stack([score, np.abs(score)], 1)
+
+
+def arrays(name, rows=ROWS, seed=0):
+    """X, y and the other columns of a run."""
+    run, (x, score), rng = RUNS[name], table(rows, seed), np.random.default_rng(seed + 100)
+    columns = {}
+    if run.weighted:
+        columns["weight"] = rng.uniform(0.5, 2, rows) * (rng.random(rows) > 0.05)
+    if run.config.objective == "poisson":
+        columns["offset"] = rng.normal(size=rows) / 5
+    if run.config.objective == "lambdarank":
+        columns["group"] = rng.integers(0, rows // 20, rows)
+    return x, labels(run, score), columns
+
+
+def datasets(name):
+    """The training set and a validation set."""
+    run, sets = RUNS[name], (arrays(name), arrays(name, HELD_OUT, 1))
+    weight = sets[0][2].get("weight")
+    bins = hb.fit_bins(sets[0][0], weight=weight, categorical=run.categorical, max_bins=run.max_bins)
+    return tuple(hb.dataset(bins, x, y, **columns) for x, y, columns in sets)
+
+
+def start(name, data, **options):
+    return hb.init(jax.random.key(0), RUNS[name].config, data, ROUNDS, **options)
+
+
+def train(name):
+    """The state after all rounds, and the validation history."""
+    data, valid = datasets(name)
+    state, history = hb.train(start(name, data), data, RUNS[name].hyper, ROUNDS, valid={"valid": valid})
+    hb.check(state)
+    return state, history["valid"]
+
+
+trained = functools.cache(train)
+
+
+def digest(tree):
+    arrays = map(np.asarray, jax.tree.leaves(tree))
+    return [(a.shape, a.dtype.name, hashlib.sha256(a.tobytes()).hexdigest()[:16]) for a in arrays]
+
+
+def assert_same_bytes(found, expected):
+    assert digest(found) == digest(expected)

@@ -1,0 +1,62 @@
+"""The same bytes on the CPU and on CUDA."""
+
+import jax
+import numpy as np
+import pytest
+import runs
+
+import hessboost_jax as hb
+
+pytestmark = pytest.mark.gpu
+
+
+def on_both(function):
+    results = []
+    for platform in ("cuda", "cpu"):
+        with jax.default_device(jax.devices(platform)[0]):
+            results.append(function())
+        assert {device.platform for device in jax.tree.leaves(results[-1])[0].devices()} == {
+            jax.devices(platform)[0].platform
+        }
+    runs.assert_same_bytes(*results)
+    return results[0]
+
+
+@pytest.mark.parametrize("name", runs.RUNS)
+def test_models_scores_and_predictions(name):
+    x = runs.arrays(name, runs.HELD_OUT, 1)[0]
+
+    def run():
+        state, history = runs.train(name)
+        return state.model, state.margin, history, hb.predict(state.model, x), hb.leaf_index(state.model, x)
+
+    assert np.median(on_both(run)[0].trees.num_leaves) > 5
+
+
+@pytest.mark.parametrize(
+    "settings", [{"max_leaves": 255}, {"growth": "depthwise", "max_depth": 10, "precision": "exact"}], ids=str
+)
+def test_many_rows_and_large_trees(settings):
+    x, score = runs.table(300_007, 0)
+    x = np.concatenate([x, x[::-1], x**2], 1)
+    on_both(lambda: hb.fit(jax.numpy.asarray(x), score > 0, hb.Config(objective="binary", **settings), num_rounds=4))
+
+
+def test_the_xla_backend_on_cuda():
+    x, y, columns = runs.arrays("binary")
+    configs = (runs.config("binary", backend=backend) for backend in ("xla", "triton"))
+    runs.assert_same_bytes(*(hb.fit(x, y, config, runs.SAMPLED, num_rounds=20, **columns) for config in configs))
+
+
+def test_a_sweep_with_early_stopping():
+    def run():
+        data, valid = runs.datasets("binary")
+
+        def member(hyper, key):
+            state = hb.init(key, runs.RUNS["binary"].config, data, runs.ROUNDS)
+            return hb.train(state, data, hyper, runs.ROUNDS, valid={"valid": valid}, metrics="auc", patience=4)
+
+        hypers = hb.grid(runs.SAMPLED, learning_rate=[0.1, 0.9], max_leaves=[4, 15])
+        return jax.vmap(member)(hypers, jax.random.split(jax.random.key(0), 4))
+
+    assert on_both(run)[0].stopped.any()

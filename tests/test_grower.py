@@ -1,0 +1,111 @@
+"""The wave grower against one-at-a-time growth in NumPy, from the same integers."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+
+import hessboost_jax as hb
+from hessboost_jax._arithmetic import hashing
+from hessboost_jax._data.layout import Layout
+from hessboost_jax._settings.hyper import on_device
+from hessboost_jax._trees.grower import Seedling, grow_with
+from hessboost_jax._trees.plan import Plan, limits_for
+from hessboost_jax._trees.quantise import Precision, quantise
+from pallas_kernels import backends
+
+ROWS = 1501
+LAYOUT = Layout((256, 256, 1024, 256, 256, 256))
+LEAFWISE = hb.Config(max_leaves=24)
+DEPTHWISE = hb.Config(growth="depthwise", max_depth=6, max_leaves=24)
+
+
+@functools.cache
+def grower(name, config, width):
+    plan = Plan(config, LAYOUT, Precision("int32", ROWS), width=width)
+    backend = backends.load(name, jax.default_backend())
+
+    @jax.jit
+    def grow(bins, grad, hess, active, hyper):
+        grad, hess = (jnp.where(active, x, 0)[None] for x in (grad, hess))
+        draws = hashing.draw(np.uint32(1), jnp.arange(ROWS))[None]
+        integers = quantise(grad, hess, active.sum(dtype=jnp.int32), draws, plan.precision)
+        limits = limits_for(plan, on_device(hyper)[0], integers, jnp.uint32(0))
+        seedling = Seedling(integers.values, active, grad, hess, integers.powers, limits)
+        words = LAYOUT.packing.pack(bins[:, LAYOUT.features])
+        grown = grow_with(plan, backend, words, None, jax.tree.map(lambda x: x[None], seedling))
+        return jax.tree.map(lambda x: x[0], grown), integers
+
+    return grow
+
+
+def table(rng):
+    """Bins with missing values in some columns, a wide column, a two-valued one, and a copy to make ties."""
+    bins = rng.integers(1, [256, 40, 1000, 3, 256, 2], (ROWS, 6), np.int32)
+    bins[:, :3] *= rng.random((ROWS, 3)) > 0.1
+    bins[:, 5] = bins[:, 1]
+    signal = np.sin(bins[:, 0] / 30) * (bins[:, 1] - 20) / 10 + (bins[:, 2] > 700) + (bins[:, 0] == 0) + bins[:, 3]
+    return bins, (signal - signal.mean() + rng.normal(size=ROWS)).astype(np.float32)
+
+
+def compare(grow, config, bins, grad, hess, active, max_leaves=24, max_depth=0, **settings):
+    hyper = hb.Hyper(max_leaves=max_leaves, max_depth=max_depth, **settings)
+    grown, integers = jax.device_get(grow(bins, grad, hess, active, hyper))
+    g, h = (integers.values[0, :, k] * 2.0 ** int(unit.power) for k, unit in enumerate(integers[1:3]))
+    names = ("reg_lambda", "reg_alpha", "min_child_weight", "min_child_samples", "min_split_gain")
+    depth = max_depth or config.max_depth or 99
+    limits = oracle.Limits(max_leaves, depth, config.growth == "depthwise", *(getattr(hyper, name) for name in names))
+    splits, leaf = oracle.grow(bins, g, h, active, limits)
+    shape, count = grown.shape, len(splits)
+    assert shape.num_leaves == count + 1
+    found = list(zip(shape.feature, shape.cut >> 1, shape.cut & 1 == 1, strict=True))
+    assert found[:count] == [split[1:] for split in splits]
+    np.testing.assert_array_equal(grown.leaf, leaf)
+    np.testing.assert_array_equal(shape.leaf_rows, np.bincount(leaf[active], minlength=24))
+    sums = [np.bincount(leaf[active], x[active].astype(float), 24) for x in (grad, hess)]
+    np.testing.assert_allclose(grown.sums[:, 0], sums, rtol=3e-7)  # Wide integer sums, rounded to float32.
+    return splits
+
+
+@pytest.mark.parametrize(
+    ("config", "width"),
+    [pytest.param(LEAFWISE, 1, marks=pytest.mark.core), (LEAFWISE, 3), (LEAFWISE, 16), (DEPTHWISE, 1), (DEPTHWISE, 16)],
+    ids=lambda value: getattr(value, "growth", value),
+)
+def test_trees_equal_the_oracle_at_any_width(backend, config, width):
+    grow, sizes = grower(backend.name, config, width), set()
+    for seed in range(25):
+        rng = np.random.default_rng(seed)
+        options = {
+            "reg_lambda": [0, 1, 30],
+            "reg_alpha": [0, 0, 3],
+            "min_child_weight": [0, 0, 25],
+            "min_child_samples": [1, 5, 40],
+            "min_split_gain": [0, 0, 8],
+            "max_leaves": [24, 24, 7, 2],
+            "max_depth": [0, 0, 3],
+        }
+        settings = {name: rng.choice(values) for name, values in options.items()}
+        hess, active = rng.uniform(0.1, 2, ROWS).astype(np.float32), rng.random(ROWS) < rng.choice([0.3, 1])
+        sizes.add(len(compare(grow, config, *table(rng), hess, active, **settings)))
+    assert len(sizes) > 4
+
+
+@pytest.mark.parametrize("width", [1, 16])
+def test_a_chain_as_deep_as_it_has_leaves(backend, width):
+    bins = np.ones((ROWS, 6), np.int32)
+    bins[:12, 0] = np.arange(13, 1, -1)
+    grad = np.where(bins[:, 0] > 1, (-3.0) ** bins[:, 0], 0).astype(np.float32)
+    arrays = bins, grad, np.ones(ROWS, np.float32), np.ones(ROWS, bool)
+    splits = compare(grower(backend.name, LEAFWISE, width), LEAFWISE, *arrays, min_child_samples=1, reg_lambda=0)
+    assert [split[2] for split in splits] == list(range(12, 0, -1))
+
+
+def test_splits_stay_right_when_the_mean_gradient_is_1000_times_its_spread(backend):
+    for seed in range(10):
+        bins, grad = table(np.random.default_rng(seed))
+        arrays = bins, grad + 1000 * grad.std(), np.ones(ROWS, np.float32), np.ones(ROWS, bool)
+        assert len(compare(grower(backend.name, LEAFWISE, 1), LEAFWISE, *arrays, reg_lambda=0, max_leaves=8)) == 7

@@ -1,0 +1,70 @@
+"""Every backend's histogram against np.add.at."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from pallas_kernels.packing import Packing
+
+LARGEST = 2**31 - 1
+
+
+def compare(backend, packing, bins, values, order, runs, levels=None):
+    members, pairs = values.shape[:2]
+    expected = np.zeros((members, runs.shape[1] + 1, pairs, 256, packing.windows, 2), np.int64)
+    windows = packing.first_windows() + bins // 256
+    for member, node, pair in np.ndindex(members, runs.shape[1], pairs):
+        begin, size, slot = runs[member, node]
+        rows = order[member, begin : begin + size]
+        rows = rows[rows >= 0]
+        np.add.at(expected[member, slot, pair], (bins[rows] % 256, windows[rows]), values[member, pair, rows, None])
+    accumulate = jax.jit(functools.partial(backend.accumulate, packing=packing, levels=levels))
+    arrays = (np.zeros_like(expected), jax.jit(packing.pack)(bins.astype(np.int32)), values, order, runs)
+    found = np.asarray(accumulate(*(array.astype(np.int32) for array in arrays)))
+    used = np.r_[: packing.narrow, packing.narrow_windows + np.arange(sum(packing.wide) // 256)]
+    np.testing.assert_array_equal(found[..., used, :], expected[..., used, :])
+    return expected
+
+
+def whole(rows):
+    """The order and the runs of one node with every row."""
+    return np.arange(rows)[None], np.array([[[0, rows, 0]]])
+
+
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.core), *range(1, 8)])
+def test_random_shapes(backend, seed):
+    rng = np.random.default_rng(seed)
+    rows = [37, 1, 1023, 1025, 4097, 9001, 20_011, 60_013][seed]
+    members, pairs, nodes = rng.integers(1, [4, 3, 9])
+    packing = Packing(int(rng.integers(1, 40)) * (seed != 5), [(), (1024,), (2048, 1024, 3072)][seed % 3])
+    bins = rng.integers(0, [256] * packing.narrow + list(packing.wide), (rows, packing.narrow + len(packing.wide)))
+    values = rng.integers(-(LARGEST // rows), LARGEST // rows, (members, pairs, rows, 2))
+    order = np.stack([np.where(rng.random(rows) < 0.1, -1, rng.permutation(rows)) for _ in range(members)])
+    ends = np.sort(rng.integers(0, rows + 1, (members, nodes + 1)))
+    slots = np.stack([rng.permutation(nodes + 1)[:nodes] for _ in range(members)])
+    compare(backend, packing, bins, values, order, np.stack([ends[:, :-1], np.diff(ends), slots], -1))
+
+
+def test_sums_at_the_edge_of_int32(backend):
+    rows = 70_001
+    values = np.full((1, 1, rows, 2), LARGEST // rows)
+    values[0, 0, 0] += LARGEST % rows
+    values[..., 0] *= -1
+    expected = compare(backend, Packing(3), np.tile([0, 255, 17], (rows, 1)), values, *whole(rows))
+    assert (expected.min(), expected.max()) == (-LARGEST, LARGEST)
+
+
+@pytest.mark.parametrize(("levels", "sign"), [(126, 1), (126, -1), (4, -1)])
+def test_packed_sums_with_every_row_in_one_bin(backend, levels, sign):
+    rows = 9_000_001 if backend.parallel else 70_001  # Enough for one block to empty its table several times.
+    values = np.broadcast_to([sign * levels // 2, levels], (1, 1, rows, 2))
+    compare(backend, Packing(1), np.full((rows, 1), 200), values, *whole(rows), levels)
+
+
+def test_packed_sums_of_random_levels(backend):
+    rng, rows = np.random.default_rng(0), 30_011
+    values = rng.integers([-15, 0], [16, 31], (1, 1, rows, 2))
+    bins = rng.integers(0, [256] * 18 + [1024], (rows, 19))
+    compare(backend, Packing(18, (1024,)), bins, values, *whole(rows), 30)
