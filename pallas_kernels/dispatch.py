@@ -47,7 +47,7 @@ def call_members(function: Callable[[Target, Any, Any], Any], shared: Any, membe
     arrays, inputs = jax.tree.flatten((shared, members))
     shapes, structure = jax.tree.flatten(results)
     call = _Call(function, inputs, len(jax.tree.leaves(shared)), tuple(shapes))
-    return structure.unflatten(_call.bind(*map(lax.stop_gradient, arrays), call=call))
+    return jax.tree.unflatten(structure, _call.bind(*map(lax.stop_gradient, arrays), call=call))
 
 
 def over_members(function: Callable[..., Any], *, in_turn: bool = False) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """Tests run on the CPU. With --gpu they run on a CUDA device, and the run fails if there is none."""
 
+import logging
 import os
 
 import pytest
@@ -43,3 +44,22 @@ def backend(request):
     from pallas_kernels import backends
 
     return backends.load(request.param, jax.default_backend())
+
+
+@pytest.fixture
+def compiles():
+    """The names of the programs that XLA compiles during the test."""
+    import jax
+
+    names = []
+
+    class Collect(logging.Handler):
+        def emit(self, record):
+            if record.getMessage().startswith("Finished XLA compilation"):
+                names.append(record.getMessage().split()[4])
+
+    logger, handler = logging.getLogger("jax"), Collect()
+    logger.addHandler(handler)
+    with jax.log_compiles():
+        yield names
+    logger.removeHandler(handler)

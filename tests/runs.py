@@ -68,6 +68,7 @@ RUNS = {
     ),
     "own-loss": Run(config(hb.Objective(pseudo_huber, min_hessian=0.1)), SAMPLED.replace(loss_params=1.5)),
 }
+SPINE = [f"{name}{growth}" for name in ("regression", "binary", "multiclass", "poisson") for growth in ("", "-depthwise")]
 
 
 def table(rows, seed):
@@ -118,15 +119,24 @@ def start(name, data, **options):
     return hb.init(jax.random.key(0), RUNS[name].config, data, ROUNDS, **options)
 
 
+def fit(name, x=None, y=None, hyper=None, **options):
+    """The model and the validation history. The number of rounds and `hyper` compile nothing new."""
+    run, (own_x, own_y, columns) = RUNS[name], arrays(name)
+    defaults = {"valid": arrays(name, HELD_OUT, 1), "categorical": run.categorical, "max_bins": run.max_bins}
+    x, y = own_x if x is None else x, own_y if y is None else y
+    model, history = hb.fit(x, y, run.config, hyper or run.hyper, return_history=True, **columns | defaults | options)
+    return model, history["valid"]
+
+
 def train(name):
-    """The state after all rounds, and the validation history."""
+    """The same by hand: the state, and the validation history."""
     data, valid = datasets(name)
     state, history = hb.train(start(name, data), data, RUNS[name].hyper, ROUNDS, valid={"valid": valid})
     hb.check(state)
     return state, history["valid"]
 
 
-trained = functools.cache(train)
+fitted, trained = functools.cache(fit), functools.cache(train)
 
 
 def digest(tree):

@@ -49,7 +49,7 @@ def _allowed(plan: Plan, limits: Limits, node: Nodes, sets: Array | None) -> Arr
         for stream, place in ((hashing.Stream.LEVEL_COLUMNS, node.depth), (hashing.Stream.NODE_COLUMNS, node.path))
     )
     allowed = columns.sample(limits.features, limits.level_share, level_seed)
-    if sets is not None:
+    if sets is not None and plan.sets is not None:
         allowed &= (sets[:, None] & plan.sets).any(0)
     return columns.sample(allowed, limits.node_share, node_seed)
 

@@ -159,7 +159,7 @@ def trim(model: Model) -> Model:
     if is_traced(model):
         return map_rounds(lambda array: array[:rounds], model)
     # Slicing on the host compiles nothing.
-    return map_rounds(lambda array: jnp.asarray(np.asarray(array)[:rounds]), model)
+    return map_rounds(lambda array: jax.device_put(np.asarray(array)[:rounds]), model)
 
 
 def leaves(model: Model) -> Array:

@@ -79,7 +79,7 @@ def _launch(
         first, last, slot = _find_stretch(runs, member, ptx.program_id(1), blocks)
 
         @ptx.when(first < last)
-        def _() -> None:
+        def add_stretch() -> None:
             lane = ptx.lanes(_THREADS)
             quarter, place, parity = lane & 3, lane >> 2, (lane >> 2) & 1
             table = ptx.shared_zeros(_CELLS, lane)

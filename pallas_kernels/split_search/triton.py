@@ -31,7 +31,7 @@ def search(
         small, parent, small_side = (pairs[member, pair, k] for k in range(3))
 
         @ptx.when(small >= 0)
-        def _() -> None:
+        def search_pair() -> None:
             def read(slot: Array) -> Any:
                 return [tuple(store[member, slot, limb, :, tile, k] for k in (0, 1)) for limb in range(limbs)]
 

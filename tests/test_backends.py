@@ -1,0 +1,76 @@
+"""The choice of backend, and the lowering for CUDA on a machine that need not have it."""
+
+import contextlib
+import re
+import subprocess
+import sys
+
+import jax
+import pytest
+import runs
+
+import hessboost_jax as hb
+from pallas_kernels import backends
+
+KERNELS = ["histogram", "route_rows", "search_splits", "sum_leaves"]
+needs_kernels = pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="the kernels need JAX 0.10")
+
+
+def lower(platform, name="binary", function=hb.train_step, **settings):
+    data = runs.datasets(name)[0]
+    config = runs.RUNS[name].config.replace(**settings)
+    state = jax.eval_shape(lambda: hb.init(jax.random.key(0), config, data, 3))
+    card = contextlib.nullcontext()
+    if platform == "cuda" and jax.__version_info__ >= (0, 11):
+        device = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
+        card = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
+    with card:
+        return jax.jit(function).trace(state, data, hb.Hyper()).lower(lowering_platforms=(platform,)).as_text()
+
+
+def kernels(text):
+    calls = [line for line in text.splitlines() if "custom_call" in line and "triton" in line]
+    return sorted(re.search("|".join(KERNELS), call)[0] for call in calls)
+
+
+@needs_kernels
+@pytest.mark.parametrize("name", ["binary", "multiclass-depthwise", "tweedie-packed", "gamma-exact"])
+def test_the_step_lowers_for_cuda_with_the_triton_kernels(name):
+    assert kernels(lower("cuda", name)) == KERNELS
+
+
+@needs_kernels
+def test_members_of_a_sweep_share_each_kernel_call():
+    def sweep(state, data, hyper):
+        return jax.vmap(hb.train_step, (None, None, 0))(state, data, hb.grid(hyper, reg_lambda=[0.0, 1.0, 2.0, 3.0, 4.0]))
+
+    text = lower("cuda", function=sweep)
+    assert kernels(text) == KERNELS
+    histogram = next(line for line in text.splitlines() if "custom_call" in line and "histogram" in line)
+    assert f"tensor<{runs.ROWS}x4xi32>, tensor<5x1x{runs.ROWS}x2xi32>" in histogram
+
+
+def test_xla_can_be_named_on_cuda():
+    assert kernels(lower("cuda", backend="xla")) == []
+
+
+@pytest.mark.core
+def test_a_named_backend_runs_or_raises():
+    with pytest.raises(ValueError, match="backend='triton' needs a CUDA device"):
+        lower("cpu", backend="triton")
+
+
+@pytest.mark.core
+def test_auto_warns_where_the_kernels_cannot_run(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 5, 0))
+    target = backends.Target("cuda")
+    with pytest.warns(UserWarning, match="need JAX 0.10"):
+        assert backends.choose("auto", target).name == "xla"
+    with pytest.raises(ValueError, match=r"need JAX 0\.10"):
+        backends.choose("triton", target)
+
+
+@pytest.mark.core
+def test_importing_loads_no_pallas():
+    code = "import sys, hessboost_jax; print([name for name in sys.modules if name.startswith('jax.experimental.pallas')])"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"

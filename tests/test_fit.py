@@ -1,0 +1,114 @@
+"""fit, on awkward and on bad input."""
+
+import jax
+import numpy as np
+import pytest
+import runs
+from runs import HELD_OUT, ROWS, assert_same_bytes
+
+import hessboost_jax as hb
+
+FREE = hb.Hyper(learning_rate=0.5, min_child_samples=1, min_child_weight=0, reg_lambda=0)
+
+
+@pytest.mark.core
+def test_infinity_is_a_value_and_nan_is_missing():
+    x = np.array([0, 1, np.inf, np.nan, np.nan], np.float32)[:, None]
+    model = hb.fit(x, [0, 0, 0, 1, 1], hb.Config(objective="binary", max_leaves=3), FREE, num_rounds=12)
+    assert model.num_rounds == model.max_rounds == 12
+    found = hb.predict(model, np.float32([[-np.inf], [1], [3e38], [np.inf], [np.nan]]))
+    np.testing.assert_allclose(found, [0, 0, 0, 0, 1], atol=0.01)  # Twelve half steps of log loss get this near.
+
+
+def test_labels_that_are_all_one():
+    x = np.arange(5, dtype=np.float32)[:, None]
+    model = hb.fit(x, [1] * 5, hb.Config(objective="binary", max_leaves=3), FREE, num_rounds=12)
+    assert np.all(np.asarray(hb.predict(model, x)) > 0.999)
+
+
+def test_dates_that_float32_would_merge():
+    x = np.array([20180103, 20180104, 20180103, 20180105, 20180104])[:, None]
+    model = hb.fit(x, [1, 0, 1, 1, 0], hb.Config(objective="binary", max_leaves=3), FREE, num_rounds=12)
+    assert np.round(hb.predict(model, x)).tolist() == [1, 0, 1, 1, 0]
+    assert_same_bytes(jax.jit(hb.predict)(model, hb.encode(model, x)), hb.predict(model, x))
+    with pytest.raises(TypeError, match="float32 cannot tell apart"):
+        hb.predict(model, x.astype(np.float32))
+
+
+def test_rows_of_weight_zero_change_nothing():
+    x, y, columns = runs.arrays("regression")
+    unused = columns["weight"] == 0
+    assert unused.sum() > 50
+    x[unused], y[unused] = 1e30, np.resize([np.nan, -1e38, np.inf], unused.sum())
+    assert_same_bytes(runs.fit("regression", x, y), runs.fitted("regression"))
+
+
+def test_the_seed_decides_the_draws():
+    assert runs.digest(runs.fit("regression", seed=1)[0]) != runs.digest(runs.fitted("regression")[0])
+
+
+def test_other_rounds_and_settings_compile_no_new_loop(compiles):
+    runs.fitted("regression")
+    compiles.clear()
+    model, history = runs.fit("regression", hyper=FREE, num_rounds=77, seed=3)
+    assert (model.num_rounds, len(history["rmse"]), compiles) == (77, 77, [])
+
+
+def test_no_rounds_give_the_weighted_mean():
+    x, y, columns = runs.arrays("regression")
+    model, history = runs.fit("regression", num_rounds=0)
+    assert history["rmse"].shape == (0,)
+    np.testing.assert_allclose(hb.predict(model, x), np.average(y, weights=columns["weight"]), rtol=1e-5)  # Float32.
+
+
+def test_an_outlier_that_coarsens_the_grain_is_reported():
+    y = runs.arrays("regression")[1]
+    y[:2] = 1e14, -1e14
+    with pytest.warns(UserWarning, match="precision='exact'"):
+        runs.fit("regression", y=y, weight=np.ones(ROWS), num_rounds=2)
+
+
+def test_fit_raises_on_the_status():
+    with pytest.raises(ValueError, match="not finite"):
+        runs.fit("regression", hyper=hb.Hyper(learning_rate=1e30))
+
+
+X, Y = runs.table(ROWS, 0)
+VALID = runs.table(HELD_OUT, 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"y": np.r_[np.nan, Y[1:]]}, ValueError, "y must be finite.*row 0"),
+        ({"y": Y[1:]}, ValueError, "2001 rows"),
+        ({"X": X[:0], "y": Y[:0]}, ValueError, "empty"),
+        ({"config": hb.Config(objective="poisson")}, ValueError, "at least 0"),
+        ({"config": hb.Config(objective="multiclass"), "y": np.arange(ROWS) * 1000}, ValueError, "number the classes"),
+        ({"config": hb.Config(objective="multiclass"), "y": np.abs(Y)}, ValueError, "whole number"),
+        ({"config": {"objective": "binary"}}, TypeError, "config must be"),
+        ({"weight": -np.ones(ROWS)}, ValueError, "not negative"),
+        ({"weight": np.zeros(ROWS)}, ValueError, "Every weight is zero"),
+        ({"num_rounds": -1}, ValueError, "num_rounds"),
+        ({"config": hb.Config(monotone_constraints=[1, 0])}, ValueError, "2 entries, but X has 7"),
+        ({"config": hb.Config(monotone_constraints=[1] * 7), "categorical": [4]}, ValueError, "monotone.*categorical"),
+        ({"config": hb.Config(interaction_constraints=[[0, 7]])}, ValueError, "names feature 7"),
+        ({"config": hb.Config(sampling="query")}, ValueError, "sampling='query' needs group"),
+        ({"config": hb.Config(boosting="rf")}, ValueError, "boosting='rf' needs subsample"),
+        ({"config": hb.Config(sampling="goss"), "hyper": hb.Hyper(subsample=0.5)}, ValueError, "goss.*subsample"),
+        ({"config": hb.Config(sampling="goss"), "hyper": hb.Hyper(top_rate=0.95)}, ValueError, "top_rate and other"),
+        ({"config": hb.Config(boosting="dart"), "valid": VALID, "patience": 3}, ValueError, "patience.*dart"),
+        ({"patience": 3}, ValueError, "patience needs a data set in valid"),
+        ({"metrics": "mae"}, ValueError, "metrics needs a data set in valid"),
+        ({"valid": (VALID[0][:, :5], VALID[1])}, ValueError, r"valid\['valid'\].*7 features"),
+        ({"valid": [VALID, (VALID[0], VALID[1][1:])]}, ValueError, r"valid\['valid_1'\].*700 rows"),
+        ({"valid": VALID[0]}, TypeError, "must be a pair"),
+        ({"valid": VALID, "offset": Y}, ValueError, "no offset"),
+        ({"valid": VALID, "metrics": "auc"}, ValueError, "auc"),
+        ({"schedule": {"max_bins": abs}}, ValueError, "not a field of Hyper"),
+    ],
+)
+def test_bad_input_is_refused_before_training(options, error, message, compiles):
+    with pytest.raises(error, match=message):
+        hb.fit(**{"X": X, "y": Y} | options)
+    assert not any("run" in name for name in compiles)

@@ -1,0 +1,51 @@
+"""The package, installed outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PROGRAM = """
+import numpy as np, hessboost_jax as hb, pallas_kernels
+x = np.arange(100, dtype=np.float32)[:, None]
+model = hb.fit(x, x[:, 0] >= 50, hb.Config(max_leaves=2), hb.Hyper(learning_rate=1, reg_lambda=0), num_rounds=1)
+print(hb.__file__, pallas_kernels.__file__, hb.predict(model, x[49:51]).tolist(), sep="\\n")
+"""
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A copy of the working tree, committed to a repository of its own."""
+    pytest.importorskip("hatchling")
+    folder = tmp_path_factory.mktemp("source")
+    for name in ("hessboost_jax", "pallas_kernels"):
+        shutil.copytree(ROOT / name, folder / name)
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    for command in (["init"], ["add", "."], ["commit", "-m", "Test"]):
+        run("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *command, cwd=folder)
+    return folder
+
+
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_it_fits_and_predicts(source, kind, tmp_path):
+    pip, offline = (sys.executable, "-m", "pip"), ("--no-deps", "--no-build-isolation", "--no-index")
+    requirement = f"git+{source.as_uri()}"
+    if kind == "wheel":
+        run(*pip, "wheel", *offline, "--wheel-dir", tmp_path, source)
+        (requirement,) = tmp_path.glob("*-py3-none-any.whl")
+    run(*pip, "install", *offline, "--target", tmp_path / "site", requirement)
+    settings = {"PYTHONPATH": str(tmp_path / "site"), "JAX_COMPILATION_CACHE_DIR": str(source.parent / "compiled")}
+    *files, predictions = run(sys.executable, "-c", PROGRAM, cwd=tmp_path, env=os.environ | settings).splitlines()
+    assert [Path(file).parents[1] for file in files] == [tmp_path / "site"] * 2
+    assert predictions == "[0.0, 1.0]"

@@ -1,0 +1,125 @@
+"""Validation sets, early stopping and going on from a model."""
+
+import collections
+
+import jax
+import numpy as np
+import pytest
+import runs
+from runs import HELD_OUT, ROWS, RUNS, SAMPLED, assert_same_bytes
+
+import hessboost_jax as hb
+
+HASTY = SAMPLED.replace(learning_rate=0.7, min_child_samples=2)
+
+
+def hits(prediction, y, weight):
+    return (weight * ((prediction > 0.5) == y)).sum() / weight.sum()
+
+
+METRICS = ["auc", "logloss", hb.Metric(hits, higher_is_better=True)]
+
+
+def train_watched(state, data, valid, patience):
+    return hb.train(state, data, HASTY, 10, valid={"valid": valid, "train": data}, metrics=METRICS, patience=patience)
+
+
+def test_patience_keeps_the_best_round_over_several_calls():
+    data, valid = runs.datasets("binary")
+    state, curves = runs.start("binary", data), []
+    for _ in range(6):
+        state, history = train_watched(state, data, valid, 12)
+        curves.append(history)
+    hb.check(state)
+    history = jax.tree.map(lambda *parts: np.concatenate(parts), *curves)
+    best = np.nanargmax(history["valid"]["auc"]) + 1
+    assert (state.stopped, state.round) == (True, best)
+    for curve in jax.tree.leaves(history):
+        assert np.array_equal(np.isnan(curve), np.arange(60) >= best + 12)
+
+    x, y, columns = runs.arrays("binary")
+    assert_same_bytes(hb.predict(state.model, x, raw=True), state.margin)
+    assert not any(np.any(array[best:]) for array in jax.tree.leaves((state.model.trees, hb.leaves(state.model))))
+    p, weight = np.float64(hb.predict(state.model, x)), columns["weight"]
+    expected = np.average(-np.log(np.where(y, p, 1 - p)), weights=weight), hits(p, y, weight)
+    found = [history["train"][name][best - 1] for name in ("logloss", "hits")]
+    np.testing.assert_allclose(found, expected, rtol=1e-5)  # Float32.
+
+    # A stopped state is the state of a shorter run, and can go on.
+    unstopped = train_watched(runs.start("binary", data), data, valid, 99)[0]
+    for _ in range(best // 10):
+        unstopped = train_watched(unstopped, data, valid, 99)[0]
+    assert_same_bytes(hb.leaves(unstopped.model)[:best], hb.leaves(state.model)[:best])
+
+
+@pytest.mark.parametrize("patience", [3, 500])
+def test_fit_returns_the_best_round_whether_or_not_patience_runs_out(patience):
+    model, history = runs.fit("regression", hyper=HASTY, patience=patience)
+    best = np.nanargmin(history["rmse"]) + 1
+    assert 1 < best < 90
+    assert np.isfinite(history["rmse"]).sum() == min(100, best + patience)
+    assert_same_bytes(model, runs.fit("regression", hyper=HASTY, num_rounds=best)[0])
+
+
+def test_a_set_with_other_bins_is_refused():
+    data, (x, y) = runs.datasets("regression")[0], runs.table(HELD_OUT, 1)
+    state = runs.start("regression", data)
+    for columns, message in ((x, "other columns or bins"), (x[:, :3], "3 features, but training has 7")):
+        with pytest.raises(ValueError, match=rf"valid\['mine'\].*{message}"):
+            hb.train(state, data, SAMPLED, 1, valid={"mine": hb.dataset(hb.fit_bins(columns), columns, y)})
+
+
+def test_a_dict_that_jit_may_have_sorted_gets_a_warning():
+    data, valid = runs.datasets("regression")
+
+    def train(sets):
+        return hb.train(runs.start("regression", data), data, SAMPLED, 0, valid=sets, patience=1)
+
+    with pytest.warns(UserWarning, match="follows 'train'"):
+        jax.eval_shape(train, {"valid": valid, "train": data})
+    assert list(jax.eval_shape(train, collections.OrderedDict(valid=valid, train=data))[1]) == ["train", "valid"]
+
+
+@pytest.mark.parametrize("name", ["categories", "huber-dart", "entropy-forest"])
+def test_25_rounds_and_35_more_are_60(name, tmp_path):
+    expected, history = runs.fit(name, num_rounds=60)
+    hb.save(runs.fit(name, num_rounds=25)[0], tmp_path / "model")
+    found, later = runs.fit(name, num_rounds=35, model=hb.load(tmp_path / "model"))
+    assert_same_bytes((found, later), (expected, {metric: curve[25:] for metric, curve in history.items()}))
+
+
+@pytest.mark.parametrize("name", ["categories", "huber-dart", "entropy-forest"])
+def test_init_finds_the_margin_of_a_model_with_the_same_bins(name):
+    model = runs.fitted(name)[0]
+    state = runs.start(name, runs.datasets(name)[0], model=model)
+    assert_same_bytes(state.margin, hb.predict(model, runs.arrays(name)[0], raw=True))
+
+
+@pytest.mark.parametrize("name", ["regression", "huber-dart"])
+def test_going_on_with_new_rows_levels_and_a_larger_tree(name):
+    (x, y, _), (new_x, new_y, _) = runs.arrays(name), runs.arrays(name, seed=7)
+    old = runs.fit("categories", num_rounds=10)[0]
+    old = old.replace(head=runs.fitted(name)[0].head)
+    new_x[:, 5] += 5
+    config = RUNS[name].config.replace(max_leaves=16)
+    data = hb.dataset(hb.fit_bins(new_x, categorical=[4, 5, 6], max_levels=31), new_x, new_y)
+    with pytest.raises(ValueError, match="margin= to init"):
+        hb.init(jax.random.key(0), config, data, 30, model=old)
+    state = hb.init(jax.random.key(0), config, data, 30, model=old, margin=hb.predict(old, new_x, raw=True))
+    state = hb.train(state, data, hb.Hyper(skip_drop=0, min_data_per_group=10), 20)[0]
+    assert_same_bytes(hb.predict(state.model, new_x, raw=True), state.margin)
+    assert_same_bytes(hb.predict(state.model, x, raw=True, rounds=10), hb.predict(old, x, raw=True))
+    assert np.std(state.margin - new_y) < 0.8 * np.std(hb.predict(old, new_x, raw=True) - new_y)
+    assert 5 in state.model.trees.feature[10:]
+
+
+def test_a_model_that_does_not_suit_is_refused():
+    model, data = runs.fitted("regression")[0], runs.datasets("regression")[0]
+    for config, rows, rounds, message in [
+        (hb.Config(), data, 99, "100 rounds, but max_rounds=99"),
+        (hb.Config(boosting="rf"), data, 200, "not a random forest"),
+        (hb.Config(objective="binary"), data.replace(y=np.ones(ROWS)), 200, "objective='regression'"),
+        (hb.Config(), data.replace(y=np.ones((ROWS, 2))), 200, "1 outputs"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            hb.init(jax.random.key(0), config, rows, rounds, model=model)
