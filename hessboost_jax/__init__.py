@@ -3,6 +3,7 @@
 from hessboost_jax import portable
 from hessboost_jax._boosting.fit import fit
 from hessboost_jax._boosting.loop import train
+from hessboost_jax._boosting.refit import refit
 from hessboost_jax._boosting.start import init
 from hessboost_jax._boosting.state import State, check
 from hessboost_jax._boosting.step import Info, train_step, update
@@ -14,7 +15,9 @@ from hessboost_jax._objectives.metrics import Metric
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._settings.objective import Objective
+from hessboost_jax._sweeps.cross_validate import cross_validate
 from hessboost_jax._sweeps.grid import grid
+from hessboost_jax._sweeps.result import CrossValidation
 from hessboost_jax._trees.importance import feature_importance
 from hessboost_jax._trees.model import Model, leaves, trim, with_leaves
 from hessboost_jax._trees.predict import encode, leaf_index, predict, predict_stages
@@ -22,6 +25,7 @@ from hessboost_jax._trees.predict import encode, leaf_index, predict, predict_st
 __all__ = [
     "Bins",
     "Config",
+    "CrossValidation",
     "Dataset",
     "Hyper",
     "Info",
@@ -30,6 +34,7 @@ __all__ = [
     "Objective",
     "State",
     "check",
+    "cross_validate",
     "dataset",
     "encode",
     "feature_importance",
@@ -44,6 +49,7 @@ __all__ = [
     "portable",
     "predict",
     "predict_stages",
+    "refit",
     "save",
     "train",
     "train_step",

@@ -27,6 +27,8 @@ _CHUNK = 64
 """The most rounds in one compiled call."""
 _CHUNK_SECONDS = 0.5
 """Calls are kept about this short, so that Ctrl-C is heard."""
+_LEAST_CAPACITY = 128
+"""Capacities are powers of two from this one, so that most changes of `num_rounds` compile nothing."""
 _TOO_COARSE = 0.5
 _SHARES = ("subsample", "colsample_bytree", "colsample_bylevel", "colsample_bynode")
 _EXTRAS = ("weight", "group", "offset")
@@ -93,8 +95,7 @@ def fit(
         schedules.check_schedule(schedule),
     )
     refuse_conflicts(config, hyper)
-    if config.boosting == "rf" and all(np.all(getattr(hyper, name) == 1) and name not in schedule for name in _SHARES):
-        raise ValueError("boosting='rf' needs subsample or a colsample setting below 1, or every tree would be alike.")
+    refuse_alike_trees(config, hyper, schedule)
     done = 0
     if model is not None:
         done = rounds_on_host(model, "fit")
@@ -104,7 +105,7 @@ def fit(
     bins = fit_bins(X, max_bins=max_bins, weight=weight, categorical=categorical, seed=seed, missing=missing)
     data = dataset(bins, X, y, weight=weight, group=group, offset=offset)
     config = with_classes(config, data, model)
-    capacity = max(_CHUNK, 1 << (done + num_rounds - 1).bit_length())
+    capacity = max(_LEAST_CAPACITY, 1 << (done + num_rounds - 1).bit_length())
     margin = None if model is None else predict(model, X, raw=True)
     state = init(jax.random.key(np.uint32(seed)), config, data, capacity, model=model, margin=margin)
     sets = {name: _valid_set(name, given, bins, model) for name, given in _named_sets(valid).items()}
@@ -113,6 +114,23 @@ def fit(
     state, history = _run_chunks(state, data, hyper, num_rounds, sets, metrics, patience, schedule)
     result = trim(state.model)
     return (result, history) if return_history else result
+
+
+def refuse_alike_trees(config: Config, hyper: Hyper, schedule: Mapping[str, Any]) -> None:
+    """Raises if a random forest, or any member of a stack of them, samples nothing."""
+    whole = np.all(np.broadcast_arrays(*(getattr(hyper, name) == 1 for name in _SHARES)), 0)
+    if config.boosting == "rf" and whole.any() and not schedule.keys() & set(_SHARES):
+        raise ValueError("boosting='rf' needs subsample or a colsample setting below 1, or every tree would be alike.")
+
+
+def warn_if_coarse(coarseness: float, stacklevel: int) -> None:
+    """Warns if a run's highest `Info.coarseness` costs accuracy."""
+    if coarseness > _TOO_COARSE:
+        warnings.warn(
+            f"A few very large gradients made the integer grain too coarse for {coarseness:.0%} of the data, which "
+            "costs accuracy. Check the labels and weights for outliers, or set Config(precision='exact').",
+            stacklevel=stacklevel + 1,
+        )
 
 
 def with_classes(config: Config, data: Dataset, model: Model | None = None) -> Config:
@@ -141,7 +159,7 @@ def _valid_set(name: str, given: Any, bins: Bins, model: Model | None) -> Datase
         return given
     if not isinstance(given, tuple | list) or len(given) not in (2, 3):
         raise TypeError(f"valid[{name!r}] must be a pair (X, y), or (X, y, dict of {', '.join(_EXTRAS)}).")
-    x, y, extras = (*given, {})[:3]
+    x, y, extras = given[0], given[1], given[2] if len(given) == 3 else {}
     if not isinstance(extras, Mapping) or not extras.keys() <= set(_EXTRAS):
         raise TypeError(f"The third item of valid[{name!r}] must be a dict with any of {', '.join(_EXTRAS)}.")
     try:
@@ -177,12 +195,7 @@ def _run_chunks(
         if done == num_rounds or state.stopped:
             break
         size = int(np.clip(size * _CHUNK_SECONDS / (time.perf_counter() - began + 1e-6), 1, _CHUNK))
-    if coarseness > _TOO_COARSE:
-        warnings.warn(
-            f"A few very large gradients made the integer grain too coarse for {coarseness:.0%} of the data, which "
-            "costs accuracy. Check the labels and weights for outliers, or set Config(precision='exact').",
-            stacklevel=3,
-        )
+    warn_if_coarse(coarseness, stacklevel=3)
     if patience is None:
         return state, history
     if num_rounds and state.best.score == np.inf:

@@ -51,7 +51,7 @@ def init(
         if margin is not None:
             raise ValueError("margin holds the predictions of model, which is None. For a fixed start, use offset.")
         return _begin(seed, config, data, max_rounds)
-    _refuse_other_model(model, config, task.head, max_rounds)
+    refuse_other_model(model, config, task.head, max_rounds)
     if margin is not None:
         margin = columns.finite("margin", margin, data.num_rows, data.weight)
         check_margin("margin", margin, task.head)
@@ -98,7 +98,8 @@ def _round_shape(config: Config, head: Head) -> tuple[int, int]:
     return (1, head.outputs) if config.vector_leaves else (head.outputs, 1)
 
 
-def _refuse_other_model(model: Model, config: Config, head: Head, max_rounds: int) -> None:
+def refuse_other_model(model: Model, config: Config, head: Head, max_rounds: int) -> None:
+    """Raises unless `model` has the outputs, the link and the kind of trees that these settings make."""
     check_single(model)
     old = model.head
     if old.outputs != head.outputs:

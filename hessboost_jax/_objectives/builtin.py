@@ -8,12 +8,12 @@ import numpy as np
 from jax import Array, lax
 
 from hessboost_jax import portable
-from hessboost_jax._arithmetic import floats, sums
-from hessboost_jax._arithmetic.floats import div, exp, flush, mul
-from hessboost_jax._arithmetic.selection import weighted_quantiles
+from hessboost_jax._arithmetic import floats
 from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._objectives import smooth
 from hessboost_jax._objectives.links import Head
-from hessboost_jax._objectives.task import Task, offsets
+from hessboost_jax._objectives.smooth import div, exp, flush, log, mul, sigmoid_pair, weighted_quantiles
+from hessboost_jax._objectives.task import Task, offsets, row_weights
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
 
@@ -32,7 +32,7 @@ def _head(config: Config, shape: tuple[int, ...], link: str = "identity", *, sev
 
 
 def _mean(head: Head, values: Array, data: Dataset) -> Array:
-    return sums.mean(head.by_output(values), data.row_weights)
+    return smooth.mean(head.by_output(values), row_weights(data))
 
 
 def _residuals(head: Head, data: Dataset) -> Array:
@@ -88,10 +88,10 @@ def _log_link(
     def start(data: Dataset) -> Array:
         mean, offset = jnp.maximum(_mean(head, flush(data.y), data), _LEAST), offsets(head, data)
         if offset is None:
-            return floats.log(mean)
+            return log(mean)
         top = jnp.max(jnp.where(data.row_weights[None] > 0, head.by_output(flush(offset)), -np.inf), 1)
-        exposure = sums.mean(exp(head.by_output(flush(offset)) - top[:, None]), data.row_weights)
-        return flush(floats.log(div(mean, exposure)) - top)
+        exposure = smooth.mean(exp(head.by_output(flush(offset)) - top[:, None]), row_weights(data))
+        return flush(log(div(mean, exposure)) - top)
 
     return Task(head, lambda margin, data, hyper: terms(margin, flush(data.y), hyper), start, head.objective, **rule)
 
@@ -141,7 +141,7 @@ def _logistic(config: Config, shape: tuple[int, ...], metric: str, **rule: Any) 
     head = _head(config, shape, "sigmoid")
 
     def gradients(margin: Array, data: Dataset, hyper: Hyper) -> Pair:
-        y, (p, q) = flush(data.y), floats.sigmoid_pair(mul(margin, head.slope))
+        y, (p, q) = flush(data.y), sigmoid_pair(mul(margin, head.slope))
         grad, hess = mul(p, np.float32(1) - y) - mul(q, y), mul(p, q)
         if head.objective != "binary":
             return grad, hess
@@ -149,7 +149,7 @@ def _logistic(config: Config, shape: tuple[int, ...], metric: str, **rule: Any) 
         return mul(grad, factor), mul(hess, mul(factor, head.slope))
 
     def logit(mean: Array) -> Array:
-        return div(floats.log(div(jnp.maximum(mean, _LEAST), jnp.maximum(np.float32(1) - mean, _LEAST))), head.slope)
+        return div(log(div(jnp.maximum(mean, _LEAST), jnp.maximum(np.float32(1) - mean, _LEAST))), head.slope)
 
     return Task(
         head, gradients, lambda data: _match_means(head, data, _mean(head, flush(data.y), data), logit), metric, **rule
@@ -180,7 +180,7 @@ def multiclass(config: Config, shape: tuple[int, ...]) -> Task:
 
     def start(data: Dataset) -> Array:
         shares = _mean(head, one_hot(data), data)
-        return _match_means(head, data, shares, lambda mean: floats.log(jnp.maximum(mean, _LEAST)))
+        return _match_means(head, data, shares, lambda mean: log(jnp.maximum(mean, _LEAST)))
 
     rule = f"a whole number from 0 to {classes - 1}"
     return Task(head, gradients, start, "logloss", rule, lambda y: (y >= 0) & (y < classes) & (y // 1 == y))

@@ -10,7 +10,7 @@ from jax import Array
 from hessboost_jax._arithmetic import floats
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._objectives.links import Head
-from hessboost_jax._objectives.task import Task
+from hessboost_jax._objectives.task import Task, row_weights
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._settings.objective import Objective
 
@@ -41,7 +41,7 @@ def custom(objective: Objective) -> Task:
         if objective.gradients is None:
             pair = jax.vmap(row_derivatives, (0, 0, None))(margin, data.y, hyper.loss_params)
         else:
-            pair = objective.gradients(margin, data.y, data.row_weights, hyper.loss_params)
+            pair = objective.gradients(margin, data.y, row_weights(data), hyper.loss_params)
             if not isinstance(pair, tuple | list) or [jnp.shape(part) for part in pair] != [margin.shape] * 2:
                 raise ValueError(
                     f"gradients must return (grad, hess), each of shape {margin.shape}; got "
@@ -53,7 +53,7 @@ def custom(objective: Objective) -> Task:
         return jax.vmap(loss, (0, 0, None))(margin, data.y, hyper.loss_params)
 
     def start(data: Dataset) -> Array:
-        given = objective.start(data.y, data.row_weights) if callable(objective.start) else objective.start
+        given = objective.start(data.y, row_weights(data)) if callable(objective.start) else objective.start
         value = floats.as_float(0 if given is None else given)  # type: ignore[arg-type]
         if value.shape not in ((), (head.outputs,)):
             raise ValueError(f"start must return a number or {head.outputs} of them; got shape {value.shape}.")

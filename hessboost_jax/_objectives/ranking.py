@@ -13,12 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._arithmetic import floats
-from hessboost_jax._arithmetic.floats import div, exp, flush, mul
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._data.queries import Queries
 from hessboost_jax._objectives import ranks
 from hessboost_jax._objectives.links import Head
+from hessboost_jax._objectives.smooth import div, exp, flush, log1p, mul
 from hessboost_jax._objectives.task import Task
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
@@ -62,7 +61,7 @@ def _gradients(config: Config, queries: Queries, margin: Array, y: Array, counts
     hess = mul(hess, config.sigmoid)
     if config.lambdarank_norm:
         total = mul(ranks.query_sums(queries, pull), 2)
-        factor = jnp.where(total > 0, mul(div(floats.log1p(total), total), 1 / math.log(2)), 1)[None]
+        factor = jnp.where(total > 0, mul(div(log1p(total), total), 1 / math.log(2)), 1)[None]
         grad, hess = mul(grad, factor), mul(hess, factor)
     zeros = jnp.zeros_like(margin)
     return zeros.at[rows].set(grad, mode="drop"), zeros.at[rows].set(hess, mode="drop")

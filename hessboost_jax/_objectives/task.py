@@ -9,6 +9,7 @@ from jax import Array
 
 from hessboost_jax import portable
 from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._objectives import smooth
 from hessboost_jax._objectives.links import Head
 from hessboost_jax._settings.hyper import Hyper
 
@@ -39,6 +40,11 @@ class Task:
     constant_hessian: bool = False
     leaf_quantiles: tuple[float, ...] | None = None
     row_loss: Callable[[Array, Dataset, Hyper], Array] | None = None
+
+
+def row_weights(data: Dataset) -> Array:
+    """`data.row_weights`, with its derivative at weight 0 too."""
+    return data.row_weights if data.weight is None else smooth.flush(data.weight)
 
 
 def offsets(head: Head, data: Dataset) -> Array | None:

@@ -1,6 +1,8 @@
 """Grids of settings, for `jax.vmap`."""
 
 import math
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -57,3 +59,33 @@ def _stack(name: str, options: Any) -> Any:
             "run them in turn."
         )
     return jax.tree.map(lambda *leaves: _arrays(leaves), *options)
+
+
+def members_of(hypers: Any) -> tuple[Hyper, ...]:
+    """The single settings in one `Hyper`, a list of them, or the result of `grid`. It runs on the host."""
+    if isinstance(hypers, Hyper) and len(shapes := {np.shape(getattr(hypers, name)) for name in RANGES}) == 1:
+        (shape,), host = shapes, jax.device_get(hypers)
+        if len(shape) == 1 and all(np.shape(leaf)[:1] == shape for leaf in jax.tree.leaves(host)):
+            hypers = [jax.tree.map(operator.itemgetter(member), host) for member in range(shape[0])]
+    members = hypers if isinstance(hypers, list | tuple) else [hypers]
+    if not members:
+        raise ValueError("hypers is empty; give at least one Hyper.")
+    for member in members:
+        checks.instance("hypers, or each of its items,", member, Hyper)
+        if arrays := [name for name in RANGES if np.ndim(getattr(member, name))]:
+            raise ValueError(
+                f"hypers has an array for {arrays[0]}, but is not a grid. Pass the result of hessboost_jax.grid, or a "
+                "list with one Hyper for each member."
+            )
+    return tuple(member.replace(**{name: _plain(getattr(member, name)) for name in RANGES}) for member in members)
+
+
+def _plain(value: Any) -> Any:
+    """A float32 as the shortest Python float that rounds to it, so that 0.1 is shown as 0.1."""
+    return float(str(value)) if isinstance(value, np.float32) else value
+
+
+def stack_members(members: Sequence[Hyper]) -> Hyper:
+    """Single settings as one `Hyper` with a leading axis."""
+    fields = {name: np.array([getattr(member, name) for member in members]) for name in RANGES}
+    return Hyper(**fields, loss_params=_stack("loss_params", [member.loss_params for member in members]))

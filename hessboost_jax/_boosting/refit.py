@@ -1,0 +1,172 @@
+"""New leaves for a model's splits, as a differentiable function of the data and the settings."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from hessboost_jax._arithmetic import floats
+from hessboost_jax._boosting import schedules
+from hessboost_jax._boosting.start import refuse_other_model
+from hessboost_jax._boosting.status import data_faults
+from hessboost_jax._data import columns
+from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._data.schema import device_keys
+from hessboost_jax._objectives.resolve import check_labels, resolve_task
+from hessboost_jax._objectives.smooth import flush, mul, weighted_quantiles
+from hessboost_jax._objectives.task import Task, row_weights, with_offset
+from hessboost_jax._settings import checks
+from hessboost_jax._settings.config import Config
+from hessboost_jax._settings.hyper import RANGES, Hyper, on_device
+from hessboost_jax._trees import leaf_fit, walk
+from hessboost_jax._trees.model import Model, Trees, check_single
+from hessboost_jax._trees.predict import encode
+
+
+def refit(
+    model: Model,
+    X: Any,
+    y: Any,
+    config: Config,
+    hyper: Hyper,
+    *,
+    weight: Any = None,
+    group: Any = None,
+    offset: Any = None,
+    schedule: Any = None,
+) -> Model:
+    """Keeps the splits of `model`, and computes its leaves again on these rows, round by round.
+
+    With the rows and the settings of a training run without sampling, it gives that model back. It is a pure function,
+    differentiable in `y`, `weight` (at 0 too), `offset`, the float fields of `hyper`, and `hyper.loss_params`.
+
+    Every row takes part in every round, and the settings that choose splits are not read. A leaf that no row reaches
+    adds nothing. A change in the starting margin goes into the first round's leaves. If a traced value is out of
+    range, the leaves are NaN.
+
+    Args:
+        model: Its leaf values are not read.
+        X: [rows, features]. Under `jit`, pass `encode(model, X)` if the model has wide columns.
+        y: As in `fit`, like `weight`, `group`, `offset` and `schedule`.
+        config: A model does not record its loss or its constraints, so give the `Config` that it was trained with.
+        hyper: The traced settings.
+    """
+    check_single(model)
+    checks.instance("config", config, Config)
+    checks.instance("hyper", hyper, Hyper)
+    if config.boosting == "dart":
+        raise ValueError(
+            "refit cannot go with boosting='dart', as a model does not record which trees each round dropped. With "
+            "boosting='gbdt' it fits the same splits by plain boosting."
+        )
+    if config.objective == "multiclass" and config.num_classes is None:
+        config = config.replace(num_classes=max(2, model.num_outputs))
+    _refuse_constraints(model, config)
+    x = encode(model, X)
+    # The objectives read only the labels' side of a data set, so this one has no bins.
+    fields: dict[str, Any] = dict.fromkeys(("bins", "y", "weight", "offset", "margin", "queries"))
+    data = Dataset(**fields, words=jnp.zeros((columns.count_rows(x), 0), jnp.int32), fingerprint=jnp.uint32(1))
+    data = data.replace(y=y, weight=weight, group=group, offset=offset)
+    task = resolve_task(config, data)
+    check_labels(task, data)
+    refuse_other_model(model, config, task.head, model.max_rounds)
+    tables = schedules.tabulate(schedules.check_schedule(schedule), jnp.int32(0), max(model.max_rounds, 1))
+    model = model.replace(head=task.head)
+    return _refit(model, x, data, config, hyper, tables) if model.max_rounds else model
+
+
+def _refuse_constraints(model: Model, config: Config) -> None:
+    signs = config.monotone_constraints
+    if signs is not None and len(signs) != model.num_features:
+        raise ValueError(f"monotone_constraints has {len(signs)} entries, but model has {model.num_features} features.")
+    if signs is not None and (coded := [feature for feature in model.schema.categorical if signs[feature]]):
+        raise ValueError(f"monotone_constraints is not 0 for features {coded}, which are categorical.")
+
+
+def _settings(hyper: Hyper) -> tuple[Hyper, Array]:
+    """`on_device`, with derivatives at 0 too."""
+    result, in_range = on_device(hyper)
+    real = {name: flush(getattr(hyper, name)) for name, allowed in RANGES.items() if not allowed.whole}
+    return result.replace(**real), in_range
+
+
+def _without_junk(model: Model, task: Task, data: Dataset, hyper: Hyper) -> Dataset:
+    """`data` with a copy of a row that counts over each row of weight 0 whose labels or offset cannot be used.
+
+    The other rows of weight 0 stay, as the derivative in their weight is wanted.
+    """
+    if data.weight is None:
+        return data
+    base = jnp.broadcast_to(floats.from_bits(model.base)[:, None], (model.num_outputs, data.num_rows))
+    fixed, hyper = lax.stop_gradient((data, hyper))
+    trial = task.gradients(with_offset(task.head, task.head.by_row(base), fixed), fixed, _settings(hyper)[0])
+    good = [jnp.isfinite(array) for array in jax.tree.leaves((data.y, data.offset, trial))]
+    if task.good_labels is not None:
+        good.append(task.good_labels(floats.as_float(data.y)))
+    counts = data.row_weights > 0
+    kept = counts | jnp.stack([each.reshape(len(each), -1).all(1) for each in good]).all(0)
+    source = jnp.where(kept, data.row_ids, jnp.argmax(counts))
+    y, offset = jax.tree.map(lambda array: array[source], (data.y, data.offset))
+    return dataclasses.replace(data, y=y, offset=offset, weight=jnp.where(kept, data.weight, 0))  # type: ignore[type-var]
+
+
+def _round_values(
+    model: Model, config: Config, task: Task, data: Dataset, hyper: Hyper, trees: Trees, leaf: Array, sums: Array
+) -> Array:
+    """One round's leaves [trees, leaves, values] before the learning rate, given the margins `sums` before it."""
+    head, weight, (_, count, size, width) = task.head, row_weights(data), model.leaves.shape
+    margin = with_offset(head, head.by_row(sums), data)
+    pair = [mul(flush(head.by_output(part)), weight[None]) for part in task.gradients(margin, data, hyper)]
+    terms = jnp.concatenate([part.reshape(count, width, -1) for part in pair], 1).swapaxes(1, 2)
+    renewed = None
+    if task.leaf_quantiles is not None:
+        residuals = flush(data.y).reshape(data.num_rows, -1).T - head.by_output(margin)
+        renewed = weighted_quantiles(residuals, weight, jnp.broadcast_to(leaf, sums.shape), size, task.leaf_quantiles)
+        renewed = renewed.reshape(count, width, size).swapaxes(1, 2)
+
+    def tree_values(tree: Trees, leaf: Array, terms: Array, values: Array | None) -> Array:
+        totals = leaf_fit.leaf_totals(terms, leaf, size)
+        if values is None:
+            extra = jnp.where(leaf_fit.after_sort(model, tree, hyper.max_cat_to_onehot), hyper.cat_l2, 0)
+            values = leaf_fit.newton_steps(totals, flush(hyper.reg_lambda + extra)[:, None], hyper.reg_alpha)
+        if any(signs := tuple(config.monotone_constraints or ())):
+            values = jnp.clip(values, *leaf_fit.monotone_bounds(tree, signs, totals, hyper.reg_lambda, hyper.reg_alpha))
+        limit = jnp.where(hyper.max_delta_step > 0, hyper.max_delta_step, np.float32("inf"))
+        return jnp.clip(values, -limit, limit)
+
+    return jax.vmap(tree_values)(trees, leaf, terms, renewed)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _refit(model: Model, x: Array, data: Dataset, config: Config, hyper: Hyper, tables: dict[str, Any]) -> Model:
+    task, (values, trusted) = resolve_task(config, data), device_keys(model.schema, lax.stop_gradient(x))
+    reader, sound = walk.read_features(model, values), data_faults(task, data) == 0
+    sound &= trusted is None or trusted.all()
+    data = _without_junk(model, task, data, schedules.at_turn(hyper, tables, jnp.int32(0)))
+    old = floats.from_bits(model.base)
+    base = flush(task.start(data) if config.boost_from_average else jnp.zeros_like(old))
+    # The model's start is stored as bits, which carry no derivative, so the leaves take up the difference.
+    shift = flush(base - old).reshape(model.leaves.shape[1], 1, -1)
+
+    # Going back, a round is computed again: only its margins are stored.
+    @jax.checkpoint
+    def turn(sums: Array, round_: tuple[Array, Trees]) -> tuple[Array, tuple[Array, Array, Array]]:
+        number, trees = round_
+        used, last = number < model.num_rounds, jnp.maximum(model.num_rounds - 1, 0)
+        now, in_range = _settings(schedules.at_turn(hyper, tables, jnp.minimum(number, last)))
+        leaf, rate = walk.round_leaves(trees, reader), jnp.float32(1) if model.averaged else now.learning_rate
+        real = jnp.arange(model.leaves.shape[2], dtype=jnp.int32)[None, :, None] < trees.num_leaves[:, None, None]
+        values = jnp.where(real, mul(_round_values(model, config, task, data, now, trees, leaf, sums), rate), 0)
+        if not model.averaged:
+            sums += walk.leaf_values(values, leaf)
+        values = flush(values + jnp.where(real & (model.averaged | (number == 0)), shift, 0))
+        return sums, (values, jnp.where(used, floats.to_bits(rate), 0), in_range)
+
+    rounds = (jnp.arange(model.max_rounds, dtype=jnp.int32), model.trees)
+    leaves, rates, in_range = lax.scan(turn, jnp.broadcast_to(base[:, None], (len(base), data.num_rows)), rounds)[1]
+    # A factor, in place of a select, so that the derivatives are NaN too.
+    return model.replace(leaves=leaves * jnp.where(sound & in_range.all(), 1, np.float32("nan")), rates=rates)
