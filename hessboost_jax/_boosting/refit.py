@@ -133,10 +133,11 @@ def _round_values(
         if values is None:
             extra = jnp.where(leaf_fit.after_sort(model, tree, hyper.max_cat_to_onehot), hyper.cat_l2, 0)
             values = leaf_fit.newton_steps(totals, flush(hyper.reg_lambda + extra)[:, None], hyper.reg_alpha)
-        if any(signs := tuple(config.monotone_constraints or ())):
-            values = jnp.clip(values, *leaf_fit.monotone_bounds(tree, signs, totals, hyper.reg_lambda, hyper.reg_alpha))
         limit = jnp.where(hyper.max_delta_step > 0, hyper.max_delta_step, np.float32("inf"))
-        return jnp.clip(values, -limit, limit)
+        bounds = (-limit, limit)
+        if any(signs := tuple(config.monotone_constraints or ())):
+            bounds = leaf_fit.monotone_bounds(tree, signs, totals, hyper.reg_lambda, hyper.reg_alpha, limit)
+        return jnp.clip(values, *bounds)
 
     return jax.vmap(tree_values)(trees, leaf, terms, renewed)
 

@@ -52,6 +52,6 @@ class CrossValidation:
     def __repr__(self) -> str:
         failed = f", failed={sorted(self.failures)}" if self.failures else ""
         return (
-            f"CrossValidation(members={len(self.hypers)}{failed}, best={self.best}, {self.metric}={self.best_score:.6g}, "
-            f"best_rounds={self.best_rounds}, best_hyper={self.best_hyper!r})"
+            f"CrossValidation(members={len(self.hypers)}{failed}, best={self.best}, "
+            f"{self.metric}={self.best_score:.6g}, best_rounds={self.best_rounds}, best_hyper={self.best_hyper!r})"
         )

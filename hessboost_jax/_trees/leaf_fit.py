@@ -54,11 +54,12 @@ def after_sort(model: Model, tree: Trees, max_cat_to_onehot: Array) -> Array:
 
 
 def monotone_bounds(
-    tree: Trees, signs: tuple[int, ...], totals: Array, reg_lambda: Array, reg_alpha: Array
+    tree: Trees, signs: tuple[int, ...], totals: Array, reg_lambda: Array, reg_alpha: Array, limit: Array
 ) -> tuple[Array, Array]:
     """The least and the greatest value of each leaf, float32[leaves, 1], by the grower's rule.
 
-    The mean of the two sides' values at a split in a monotone feature bounds every leaf below it.
+    The mean of the two sides' values at a split in a monotone feature bounds every leaf below it. The root's bounds
+    are plus and minus `limit`.
     """
     children, leaves = _children(tree), len(totals)
     places = leaves + jnp.arange(leaves - 1, dtype=jnp.int32)
@@ -78,6 +79,6 @@ def monotone_bounds(
         own = jnp.stack([jnp.where(upper, middle, low), jnp.where(upper[::-1], middle, high)], 1)
         return bounds.at[sides].set(own), None
 
-    free = jnp.broadcast_to(np.array([-np.inf, np.inf], np.float32), (2 * leaves, 2))
+    free = jnp.broadcast_to(jnp.stack([-limit, limit]), (2 * leaves, 2))
     bounds = lax.scan(hand_down, free, (places, children, jnp.asarray(signs, jnp.int32)[tree.feature]))[0]
     return bounds[:leaves, :1], bounds[:leaves, 1:]

@@ -1,0 +1,78 @@
+"""Serialised predictors."""
+
+import functools
+import subprocess
+import sys
+
+import forests
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import runs
+from jax import export
+
+import hessboost_jax as hb
+from hessboost_jax._objectives.links import Head
+
+pytest.importorskip("flatbuffers")
+
+X = runs.table(100_000, 0)[0]
+CLASSES = Head("multiclass", 3, False, "softmax")
+LOADER = """
+import sys
+
+sys.modules["hessboost_jax"] = sys.modules["pallas_kernels"] = None
+import numpy as np
+from jax import export
+
+with open("predictor", "rb") as file:
+    predictor = export.deserialize(bytearray(file.read()))
+x = np.load("x.npy")
+np.savez("results.npz", one=predictor.call(x[:1]), many=predictor.call(x))
+"""
+
+
+@functools.cache
+def forest(seed=0, **options):
+    return forests.random_model(hb.fit_bins(X[:500], categorical=(5,), missing=2), seed, **options)
+
+
+def serialised(function, shape, dtype=np.float32):
+    rows = jax.ShapeDtypeStruct(export.symbolic_shape(shape), dtype)
+    exported = export.export(jax.jit(function), platforms=["cpu", "cuda"])(rows)
+    assert "custom_call" not in exported.mlir_module().replace("custom_call @shape_assertion", "")
+    return exported.serialize()
+
+
+def test_a_process_without_the_library_gets_the_same_bits_for_any_number_of_rows(tmp_path):
+    model = forest(head=CLASSES)
+    (tmp_path / "predictor").write_bytes(serialised(lambda x: hb.predict(model, x), "rows, 7"))
+    np.save(tmp_path / "x.npy", X)
+    subprocess.run([sys.executable, "-c", LOADER], cwd=tmp_path, check=True, timeout=300)
+    expected = hb.predict(model, X)
+    with np.load(tmp_path / "results.npz") as results:
+        runs.assert_same_bytes((results["one"], results["many"]), (expected[:1], expected))
+
+
+@pytest.mark.parametrize("shape", ["6, 5, 7", "groups, rows, 7"])
+def test_under_vmap_over_models_and_rows_with_fixed_or_symbolic_sizes(shape):
+    models = [forest(seed, head=Head("binary", link="sigmoid"), averaged=True) for seed in range(2)]
+    stack, x = jax.tree.map(lambda *arrays: jnp.stack(arrays), *models), X[:30].reshape(6, 5, 7)
+
+    def outputs(model, x):
+        return hb.predict(model, x, offset=jnp.nan_to_num(x[..., 0])), hb.leaf_index(model, x)
+
+    mapped = jax.vmap(jax.vmap(outputs, (None, 0)), (0, None))
+    found = export.deserialize(serialised(lambda x: mapped(stack, x), shape)).call(x)
+    expected = jax.tree.map(lambda *arrays: np.stack(arrays), *(outputs(model, x) for model in models))
+    runs.assert_same_bytes(found, expected)
+
+
+def test_encoded_wide_columns_pass_through():
+    x = 1_700_000_000 + np.arange(0, 400, 2).reshape(100, 2)
+    model = forests.random_model(hb.fit_bins(x))
+    predictor = export.deserialize(serialised(lambda x: hb.predict_stages(model, x)[-1], "rows, 3", np.uint32))
+    found = predictor.call(hb.encode(model, x))
+    assert len(np.unique(found)) > 10
+    runs.assert_same_bytes(found, hb.predict(model, x))
