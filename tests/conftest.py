@@ -8,6 +8,7 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on a CUDA device, and fail without one")
+    parser.addoption("--quick-compile", action="store_true", help="on JAX 0.10, use XLA's older, quicker CPU compiler")
 
 
 def pytest_configure(config):
@@ -16,6 +17,8 @@ def pytest_configure(config):
         os.environ["JAX_PLATFORMS"] = "cpu"
     import jax
 
+    if config.getoption("--quick-compile") and jax.__version_info__[:2] == (0, 10):
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
     if config.getoption("--gpu"):
         try:
             jax.devices("cuda")

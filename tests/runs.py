@@ -43,7 +43,7 @@ RUNS = {
         for name in ("regression", "binary", "multiclass", "poisson")
     },
     "l1-goss": Run(config("regression_l1", sampling="goss"), hb.Hyper(learning_rate=0.2)),
-    "huber-dart": Run(config("huber", boosting="dart"), SAMPLED.replace(max_drop=5, max_delta_step=0.5)),
+    "huber-dart": Run(config("huber", boosting="dart"), SAMPLED.replace(max_drop=5, max_delta_step=0.5), max_bins=600),
     "quantiles": Run(config("quantile", quantiles=(0.1, 0.5, 0.9), **DEPTHWISE)),
     "gamma-exact": Run(config("gamma", precision="exact")),
     "tweedie-packed": Run(config("tweedie", precision="packed", **DEPTHWISE)),
@@ -57,7 +57,6 @@ RUNS = {
         config("binary", sigmoid=0.7),
         SAMPLED.replace(scale_pos_weight=2, min_data_per_group=20, cat_smooth=2),
         categorical=(4, 5, 6),
-        max_bins=600,
     ),
     "vector-leaves": Run(config("multiclass", vector_leaves=True, precision="exact", **DEPTHWISE), categorical=(5,)),
     "two-outputs": Run(config("regression", vector_leaves=True), outputs=2),
@@ -68,7 +67,9 @@ RUNS = {
     ),
     "own-loss": Run(config(hb.Objective(pseudo_huber, min_hessian=0.1)), SAMPLED.replace(loss_params=1.5)),
 }
-SPINE = [f"{name}{growth}" for name in ("regression", "binary", "multiclass", "poisson") for growth in ("", "-depthwise")]
+SPINE = [
+    f"{name}{growth}" for name in ("regression", "binary", "multiclass", "poisson") for growth in ("", "-depthwise")
+]
 
 
 def table(rows, seed):

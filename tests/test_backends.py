@@ -42,7 +42,9 @@ def test_the_step_lowers_for_cuda_with_the_triton_kernels(name):
 @needs_kernels
 def test_members_of_a_sweep_share_each_kernel_call():
     def sweep(state, data, hyper):
-        return jax.vmap(hb.train_step, (None, None, 0))(state, data, hb.grid(hyper, reg_lambda=[0.0, 1.0, 2.0, 3.0, 4.0]))
+        return jax.vmap(hb.train_step, (None, None, 0))(
+            state, data, hb.grid(hyper, reg_lambda=[0.0, 1.0, 2.0, 3.0, 4.0])
+        )
 
     text = lower("cuda", function=sweep)
     assert kernels(text) == KERNELS
@@ -72,5 +74,7 @@ def test_auto_warns_where_the_kernels_cannot_run(monkeypatch):
 
 @pytest.mark.core
 def test_importing_loads_no_pallas():
-    code = "import sys, hessboost_jax; print([name for name in sys.modules if name.startswith('jax.experimental.pallas')])"
+    code = (
+        "import sys, hessboost_jax; print([name for name in sys.modules if name.startswith('jax.experimental.pallas')])"
+    )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"

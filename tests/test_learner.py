@@ -28,26 +28,29 @@ def test_it_learns_and_predict_agrees_with_validation_and_with_a_saved_model(nam
 @pytest.mark.parametrize(
     ("name", "params"),
     [
-        ("regression", {"reg_alpha": 2, "min_split_gain": 3}),
-        ("regression", {"max_delta_step": 0.3, "max_depth": 3}),
+        ("regression", {"reg_alpha": 2}),
+        ("regression", {"min_split_gain": 30, "max_depth": 1}),
+        ("regression", {"max_delta_step": 0.3, "max_depth": 1}),
         ("poisson", {}),
         ("multiclass-depthwise", {"max_depth": 3}),
         ("gamma-exact", {}),
-        ("categories", {"scale_pos_weight": 2}),
-        ("constrained", {}),
+        ("categories", {"scale_pos_weight": 2, "max_depth": 1}),
+        ("constrained", {"max_depth": 2}),
     ],
 )
 def test_trees_are_lightgbms_where_the_bins_are(name, params):
+    """LightGBM drops a feature below a node where it had no allowed split, so some cases keep trees shallow."""
     lightgbm = pytest.importorskip("lightgbm")
     run, (x, y, columns) = RUNS[name], runs.arrays(name)
-    if name == "categories":  # LightGBM pools rare levels and never sends missing ones left. This keeps the layout.
-        x[:, 4:] = np.nan_to_num(x[:, 4:])
-        x[:, 6] %= 40
+    if run.categorical:  # LightGBM never sends a missing level left.
+        x[:, 4:] = np.where(np.isnan(x[:, 4:]), 1, x[:, 4:])
+    else:
+        x[:, 6] %= 200
     x[:, :4] = np.clip(np.round(x[:, :4] * 3), -6, 6)
-    x[:, 6] %= 200
+    rounds = 12 if params.get("max_depth", 9) < 3 else 3
     columns["weight"] = np.maximum(columns["weight"], 0.5)
     hyper = PLAIN.replace(**params)
-    model = runs.fit(name, x, y, hyper, num_rounds=3, **columns)[0]
+    model = runs.fit(name, x, y, hyper, num_rounds=rounds, **columns)[0]
 
     config = run.config
     params = {name: getattr(hyper, name) for name in ("learning_rate", "reg_lambda", "min_child_weight")} | params
@@ -59,7 +62,7 @@ def test_trees_are_lightgbms_where_the_bins_are(name, params):
     base = np.asarray(hb.predict(model, x, raw=True, rounds=0))
     start = base + columns.get("offset", 0)
     data = lightgbm.Dataset(x, y, weight=columns["weight"], init_score=start, categorical_feature=list(run.categorical))
-    expected = lightgbm.train(params | {"verbose": -1, "num_threads": 1}, data, 3).predict(x, raw_score=True)
+    expected = lightgbm.train(params | {"verbose": -1, "num_threads": 1}, data, rounds).predict(x, raw_score=True)
     np.testing.assert_allclose(hb.predict(model, x, raw=True) - base, expected, atol=1e-5)  # Float32 leaves.
 
 
@@ -132,7 +135,9 @@ def test_bagging_draws_its_share_and_keeps_a_draw_for_subsample_freq_rounds():
 def test_bagging_by_query_keeps_queries_whole():
     data = runs.datasets("ranking")[0]
     sizes = np.repeat([1, 500, 1500], [1, 500, 1500])
-    state = hb.init(jax.random.key(0), hb.Config(sampling="query", max_leaves=2), data.replace(group=sizes, weight=None), 40)
+    state = hb.init(
+        jax.random.key(0), hb.Config(sampling="query", max_leaves=2), data.replace(group=sizes, weight=None), 40
+    )
     state = hb.train(state, data.replace(group=sizes, weight=None), hb.Hyper(subsample=0.5), 40)[0]
     assert set(rows_used(state.model)) == {0, 1, 500, 501, 1500, 1501, 2000, 2001}
 
@@ -176,7 +181,7 @@ def test_quantile_leaves_are_weighted_quantiles_of_the_residuals():
 
 def test_vector_leaves_hold_each_outputs_own_step():
     x, y, columns = runs.arrays("two-outputs")
-    model = runs.fit("two-outputs", y=np.stack([x[:, 0] > 0, 5 * (x[:, 1] > 1)], 1), hyper=PLAIN, num_rounds=1)[0]
+    model = runs.fit("two-outputs", y=np.stack([x[:, 0] > 0, 5.0 * (x[:, 1] > 1)], 1), hyper=PLAIN, num_rounds=1)[0]
     assert hb.leaves(model).shape == (1, 1, 15, 2)
     assert hb.feature_importance(model)[:2].min() > 50
     model = runs.fit("two-outputs", hyper=PLAIN, num_rounds=1)[0]

@@ -48,7 +48,12 @@ def test_exact_histograms_equal_float64_sums(backend, name):
     packing, limbs = Packing(2), len(integers.values)
     bins = np.stack([np.random.default_rng(1).integers(0, 256, ROWS), np.zeros(ROWS, int)], 1).astype(np.int32)
     store = jnp.zeros((1, 1, limbs, 256, packing.windows, 2), jnp.int32)
-    arrays = packing.pack(bins), integers.values[None], np.arange(ROWS, dtype=np.int32)[None], np.int32([[[0, ROWS, 0]]])
+    arrays = (
+        packing.pack(bins),
+        integers.values[None],
+        np.arange(ROWS, dtype=np.int32)[None],
+        np.int32([[[0, ROWS, 0]]]),
+    )
     cells = np.asarray(jax.jit(backend.accumulate, static_argnums=5)(store, *arrays, packing))[0, 0].astype(np.int64)
     shifts = np.cumsum([0, *Precision("exact", ROWS).widths])
     for k, (values, unit) in enumerate(((grad, integers.grad_unit), (np.abs(grad), integers.hess_unit))):

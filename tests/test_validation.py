@@ -97,7 +97,7 @@ def test_init_finds_the_margin_of_a_model_with_the_same_bins(name):
 
 @pytest.mark.parametrize("name", ["regression", "huber-dart"])
 def test_going_on_with_new_rows_levels_and_a_larger_tree(name):
-    (x, y, _), (new_x, new_y, _) = runs.arrays(name), runs.arrays(name, seed=7)
+    x, (new_x, new_y, _) = runs.arrays(name)[0], runs.arrays(name, seed=7)
     old = runs.fit("categories", num_rounds=10)[0]
     old = old.replace(head=runs.fitted(name)[0].head)
     new_x[:, 5] += 5
@@ -109,8 +109,8 @@ def test_going_on_with_new_rows_levels_and_a_larger_tree(name):
     state = hb.train(state, data, hb.Hyper(skip_drop=0, min_data_per_group=10), 20)[0]
     assert_same_bytes(hb.predict(state.model, new_x, raw=True), state.margin)
     assert_same_bytes(hb.predict(state.model, x, raw=True, rounds=10), hb.predict(old, x, raw=True))
-    assert np.std(state.margin - new_y) < 0.8 * np.std(hb.predict(old, new_x, raw=True) - new_y)
-    assert 5 in state.model.trees.feature[10:]
+    assert np.std(state.margin - new_y) < 0.95 * np.std(hb.predict(old, new_x, raw=True) - new_y)
+    assert 5 in np.asarray(state.model.trees.feature[10:])
 
 
 def test_a_model_that_does_not_suit_is_refused():

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from hessboost_jax._arithmetic import floats
@@ -197,7 +196,7 @@ def _add_round(
         best=state.best.replace(rounds=jnp.where(taken, UNWATCHED, state.best.rounds)),
     )
     integers = new.integers
-    grain = np.float32(2.0**-23 if state.config.precision == "exact" else 1)
+    grain = 2.0**-23 if state.config.precision == "exact" else 1.0
     return state, Info(
         round=number,
         status=state.status,

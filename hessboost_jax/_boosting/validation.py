@@ -58,7 +58,7 @@ def _check_set(state: State, data: Dataset, rows: Dataset, metrics: Any) -> None
     ours, theirs = data.bins, rows.bins
     if ours.schema.num_features != theirs.schema.num_features:
         raise ValueError(f"it has {theirs.schema.num_features} features, but training has {ours.schema.num_features}.")
-    alike = jax.tree.structure(ours) == jax.tree.structure(theirs)
+    alike = (ours.schema, ours.layout) == (theirs.schema, theirs.layout)
     if not alike or not (is_traced(ours, theirs) or jax.tree.all(jax.tree.map(np.array_equal, ours, theirs))):
         raise ValueError("it has other columns or bins than the training set; make it with dataset(data.bins, X, y).")
     if data.offset is not None and rows.offset is None:

@@ -15,7 +15,8 @@ def search(
     alone = pairs.shape[:2] == (1, 1)
 
     def child(cells: Array, rule: Array) -> tuple[Array, Array]:
-        return best_cuts(as_sums(cells[:, :, : len(columns)], outputs), list(rule), columns[None], score, lazy=alone)
+        sums = as_sums(cells[:, :, : len(columns)], outputs)
+        return best_cuts(sums, list(rule), columns[None], score, lazy=alone and len(columns) > 0)
 
     def member(store: Array, pairs: Array, rules: Array) -> tuple[Array, Array, Array]:
         small, parent, small_side = pairs.T
