@@ -80,5 +80,5 @@ def choose(name: str, target: Target) -> Backend:
         return load("triton", target.platform)
     if name != "auto":
         raise ValueError(f"backend='triton' cannot run its kernels: {obstacle}. Use backend='auto' or 'xla'.")
-    warnings.warn(f"Training with XLA, which is much slower than the Triton kernels: {obstacle}.", stacklevel=1)
+    warnings.warn(f"Using XLA, which is much slower than the Triton kernels: {obstacle}.", stacklevel=1)
     return load("xla", target.platform)

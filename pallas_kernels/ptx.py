@@ -30,7 +30,6 @@ warnings.filterwarnings("ignore", message="The Pallas Triton backend is deprecat
 
 program_id = pl.program_id
 when = pl.when
-window = pl.ds
 barrier = plt.debug_barrier
 
 
@@ -42,22 +41,24 @@ _EFFECT = _Effect()
 pallas_core.kernel_local_effects.add_type(_Effect)
 effects.control_flow_allowed_effects.add_type(_Effect)
 _instruction = Primitive("ptx")
+_instruction.multiple_results = True
 _instruction.def_effectful_abstract_eval(
-    lambda *args, text: (jax.core.ShapedArray(args[-1].shape, jnp.int32), {_EFFECT})
+    lambda *args, text, results: ([jax.core.ShapedArray(args[-1].shape, jnp.int32)] * results, {_EFFECT})
 )
 
 
 @lowering.register_lowering(_instruction)
-def _lower(context: Any, *args: Any, text: str) -> Any:
+def _lower(context: Any, *args: Any, text: str, results: int) -> Any:
     shape, wide = context.avals_out[0].shape, ir.IntegerType.get_signless(64)
     is_ref = [not isinstance(arg.type, ir.RankedTensorType) for arg in args]
     operands = [
         dialect.splat(ir.RankedTensorType.get(shape, wide), dialect.ptr_to_int(wide, arg)) if ref else arg
         for arg, ref in zip(args, is_ref, strict=True)
     ]
-    constraints = ",".join(["=r", *("l" if ref else "r" for ref in is_ref)])
+    constraints = ",".join([*["=r"] * results, *("l" if ref else "r" for ref in is_ref)])
     result = ir.RankedTensorType.get(shape, ir.IntegerType.get_signless(32))
-    return dialect.elementwise_inline_asm([result], text, constraints, pure=False, packed_element=1, args=operands)
+    call = dialect.ElementwiseInlineAsmOp([result] * results, text, constraints, False, 1, operands)
+    return list(call.results)
 
 
 @lowering.register_lowering(divide_p)
@@ -68,7 +69,7 @@ def _divide(context: Any, a: Any, b: Any) -> Any:
 def _run(text: str, *values: Any, ref: Any = None) -> Array:
     """Runs `text` in every thread. $0 is the result; then come the address of `ref`, if given, and `values`."""
     tensors = jnp.broadcast_arrays(*(jnp.asarray(value).astype(jnp.int32) for value in values))
-    return _instruction.bind(*([] if ref is None else [ref]), *tensors, text=f"{{ {text} }}")
+    return _instruction.bind(*([] if ref is None else [ref]), *tensors, text=f"{{ {text} }}", results=1)[0]
 
 
 def lanes(threads: int) -> Array:
@@ -76,9 +77,14 @@ def lanes(threads: int) -> Array:
     return lax.iota(jnp.int32, threads)
 
 
+def shared_array(words: int, lane: Array) -> Array:
+    """The byte address of a new array in shared memory."""
+    return _run(f".shared .align 128 .b32 table[{words}]; mov.u32 $0, table;", lane)
+
+
 def shared_zeros(words: int, lane: Array) -> Array:
-    """The byte address of a new zeroed array in shared memory. `words` is a multiple of the thread count."""
-    address = _run(f".shared .align 128 .b32 table[{words}]; mov.u32 $0, table;", lane)
+    """The same, zeroed. `words` is a multiple of the thread count."""
+    address = shared_array(words, lane)
     for first in range(0, words, lane.size):
         shared_store(address + 4 * (first + lane), 0)
     barrier()
@@ -89,8 +95,8 @@ def shared_load(address: Array) -> Array:
     return _run("ld.shared.b32 $0, [$1];", address)
 
 
-def shared_store(address: Array, value: Array | int) -> None:
-    _run("st.shared.b32 [$1], $2;", address, value)
+def shared_store(address: Array, value: Array | int, mask: Array | bool = True) -> None:
+    _run(".reg .pred p; setp.ne.s32 p, $3, 0; @p st.shared.b32 [$1], $2;", address, value, mask)
 
 
 def shared_add(address: Array, value: Array) -> None:
@@ -119,6 +125,23 @@ def global_reserve(ref: Any, index: Array, value: Array) -> Array:
         value,
         ref=ref,
     )
+
+
+def load_pair(ref: Any, index: Array) -> tuple[Array, Array]:
+    """Both words of the pair at a flat index of int32[..., 2] `ref`, in one load."""
+    text = "{ .reg .b64 a; mad.wide.u32 a, $3, 8, $2; ld.global.v2.b32 {$0, $1}, [a]; }"
+    first, second = _instruction.bind(ref, index, text=text, results=2)
+    return first, second
+
+
+def store_pair(ref: Any, index: Array, first: Array, second: Array) -> None:
+    """The reverse of `load_pair`."""
+    _run(".reg .b64 a; mad.wide.u32 a, $2, 8, $1; st.global.v2.b32 [a], {$3, $4};", index, first, second, ref=ref)
+
+
+def shuffle(value: Array, source: Array) -> Array:
+    """The int32 `value` of the warp's lane `source`, taken modulo 32."""
+    return _run("shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", value, source)
 
 
 def load(ref: Any, index: tuple[Any, ...], mask: Array, other: int = 0) -> Array:

@@ -200,7 +200,7 @@ def test_a_forest_averages_trees_that_all_fit_the_first_gradients():
 
 
 def test_dart_scales_dropped_trees_and_the_new_one_as_lightgbm_does():
-    x, y, columns = runs.arrays("huber-dart")
+
     hyper = hb.Hyper(learning_rate=0.6, drop_rate=1, skip_drop=0, max_drop=0, huber_delta=1e3)
     model = runs.fit("huber-dart", hyper=hyper, num_rounds=3)[0]
     # With every earlier tree dropped, each round fits the first gradients again.

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,9 +17,10 @@ from hessboost_jax._data.schema import check_features, device_keys, narrow, nume
 from hessboost_jax._settings import checks
 from hessboost_jax._trees import walk
 from hessboost_jax._trees.model import Model, check_single
+from hessboost_jax._trees.totals import sum_rounds
 from pallas_kernels.backends import BACKENDS
 
-_ALL_ROUNDS = 2**31 - 1
+_BLOCK_CELLS = 1 << 22
 
 
 def encode(model: Model | Bins, X: Any) -> Any:
@@ -46,20 +48,40 @@ def predict(
         rounds: Use only the first so many rounds, or a pair `(start, stop)`. They may be traced. The starting margin
             belongs to round 0, so the margins of adjacent ranges add up.
         offset: Added to the margins: a number, one per row, or one per row and output.
-        backend: "auto" or "xla".
+        backend: "auto", "triton" or "xla". Derivatives and stacks of models always take XLA.
     """
     check_single(model)
-    if checks.choice("backend", backend, BACKENDS) not in ("auto", "xla"):
-        raise ValueError(f"backend={backend!r} has no kernel for prediction; use 'auto' or 'xla'.")
-    x = encode(model, X)
-    return _predict(model, x, *_range(model, rounds), _offset(model, x, offset), checks.flag("raw", raw), False)
+    backend, raw = checks.choice("backend", backend, BACKENDS), checks.flag("raw", raw)
+    x, ends = check_features(model.schema, X), _range(model, rounds)
+    offset = _offset(model, x, offset)
+
+    def block(x: Any, offset: Any) -> Array:
+        return _predict(model, prepare(model.schema, x), ends, offset, raw, False, backend)
+
+    if isinstance(x, jax.Array) or x.ndim < 2 or x.size <= _BLOCK_CELLS or is_traced(model, ends, offset):
+        return block(x, offset)
+    return _in_blocks(block, x, offset)
+
+
+def _in_blocks(function: Callable[[Any, Any], Array], x: np.ndarray, offset: Any) -> Array:
+    """Sends host rows in blocks of one shape. One is copied while the last is walked, and the device holds no more."""
+    count = -(-x.size // _BLOCK_CELLS)
+    size = -(-len(x) // count)
+    parts: list[Array] = []
+    for wanted in range(0, len(x), size):
+        first = min(wanted, len(x) - size)
+        own = offset if offset is None or len(offset) == 1 else offset[first : first + size]
+        result = function(x[first : first + size], own)
+        jax.block_until_ready(parts[-1:])
+        parts.append(result if first == wanted else result[wanted - first :])
+    return jnp.concatenate(parts)
 
 
 def predict_stages(model: Model, X: Any, *, raw: bool = False, offset: Any = None) -> Array:
     """The predictions after each round, in one pass: [max_rounds, ...]. Unused rounds repeat the last."""
     check_single(model)
     x = encode(model, X)
-    return _predict(model, x, 0, _ALL_ROUNDS, _offset(model, x, offset), checks.flag("raw", raw), True)
+    return _predict(model, x, None, _offset(model, x, offset), checks.flag("raw", raw), True, "xla")
 
 
 def leaf_index(model: Model, X: Any) -> Array:
@@ -68,9 +90,9 @@ def leaf_index(model: Model, X: Any) -> Array:
     return _leaf_index(model, encode(model, X))
 
 
-def _range(model: Model, rounds: Any) -> tuple[Any, Any]:
+def _range(model: Model, rounds: Any) -> tuple[Any, Any] | None:
     if rounds is None:
-        return 0, _ALL_ROUNDS
+        return None
     ends = tuple(rounds) if isinstance(rounds, tuple | list) else (0, rounds)
     if len(ends) != 2:
         raise ValueError(f"rounds must be a count or a pair (start, stop); got {rounds!r}.")
@@ -93,16 +115,30 @@ def _offset(model: Model, x: Any, offset: Any) -> Any:
     return offset.reshape(offset.shape + (1,) * (len(full) - offset.ndim))
 
 
-def _reader(model: Model, x: Array) -> tuple[walk.Reader, Array | None]:
+def _keys(model: Model, x: Array) -> tuple[Array, Array | None]:
     values, trusted = device_keys(model.schema, lax.stop_gradient(x).reshape(math.prod(x.shape[:-1]), x.shape[-1]))
-    return walk.read_features(model, values), trusted
+    return walk.model_keys(model, values), trusted
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6))
-def _predict(model: Model, x: Array, start: Array, stop: Array, offset: Array | None, raw: bool, stages: bool) -> Array:
-    reader, trusted = _reader(model, x)
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+def _predict(
+    model: Model,
+    x: Array,
+    ends: tuple[Array, Array] | None,
+    offset: Array | None,
+    raw: bool,
+    stages: bool,
+    backend: str,
+) -> Array:
+    keys, trusted = _keys(model, x)
+    start, stop = (jnp.int32(0), model.num_rounds) if ends is None else ends
     used = walk.rounds_between(model, start, stop)
-    sums = walk.add_rounds(model, reader, walk.start_sums(model, reader.rows, start <= 0), used, stages=stages)
+    if stages:
+        sums = walk.add_rounds(
+            model, walk.read_keys(model, keys), walk.start_sums(model, keys.shape[0]), used, stages=True
+        )
+    else:
+        sums = sum_rounds(model, keys, start, stop, backend)
     count = jnp.cumsum(used, dtype=jnp.int32)[:, None, None] if stages else used.sum(dtype=jnp.int32)
     margin = walk.finish_sums(model, sums, count)
     if trusted is not None:
@@ -121,7 +157,8 @@ def _predict(model: Model, x: Array, start: Array, stop: Array, offset: Array | 
 
 @jax.jit
 def _leaf_index(model: Model, x: Array) -> Array:
-    reader, trusted = _reader(model, x)
+    keys, trusted = _keys(model, x)
+    reader = walk.read_keys(model, keys)
     leaf = lax.map(lambda trees: walk.round_leaves(trees, reader), model.trees)
     leaf = leaf.reshape(leaf.shape[0] * leaf.shape[1], reader.rows)
     return (leaf if trusted is None else jnp.where(trusted, leaf, -1)).T.reshape(*x.shape[:-1], leaf.shape[0])

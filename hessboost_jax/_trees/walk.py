@@ -23,15 +23,25 @@ class Reader(NamedTuple):
     is_categorical: np.ndarray
 
 
+def model_keys(model: Model, values: Array) -> Array:
+    """Keys [rows, features] with each level as its number in the model."""
+    if model.levels is None:
+        return values
+    coded = np.array(model.schema.categorical, np.int32)
+    levels = values[:, coded]
+    return values.at[:, coded].set(jnp.where(levels == keys.MISSING, levels, level_numbers(model.levels, levels)))
+
+
+def read_keys(model: Model, values: Array) -> Reader:
+    """A reader of the result of `model_keys`."""
+    rows = jnp.arange(values.shape[0], dtype=jnp.int32)
+    is_categorical = np.isin(np.arange(model.num_features), model.schema.categorical)
+    return Reader(lambda feature: take(values, rows, feature), values.shape[0], is_categorical)
+
+
 def read_features(model: Model, values: Array) -> Reader:
     """A reader of keys [rows, features]."""
-    coded = np.array(model.schema.categorical, np.int32)
-    if model.levels is not None:
-        levels = values[:, coded]
-        values = values.at[:, coded].set(jnp.where(levels == keys.MISSING, levels, level_numbers(model.levels, levels)))
-    rows = jnp.arange(values.shape[0], dtype=jnp.int32)
-    is_categorical = np.isin(np.arange(model.num_features), coded)
-    return Reader(lambda feature: take(values, rows, feature), values.shape[0], is_categorical)
+    return read_keys(model, model_keys(model, values))
 
 
 def round_leaves(trees: Trees, reader: Reader) -> Array:

@@ -14,13 +14,13 @@ from jax import Array, lax
 from pallas_kernels import ptx
 from pallas_kernels.packing import GROUP, SPAN, WINDOW, Packing, read_field, word_of
 
-_THREADS = 1024
+_THREADS = 512
 _CELLS = WINDOW * GROUP * 2
 _UNROLL = 4
 _STEP = _UNROLL * _THREADS // 4
 """Rows per turn of the main loop."""
-_BLOCKS = 256
-"""Enough busy blocks to fill a large card twice over; more would only add tables to merge."""
+_BLOCKS = 396
+"""The blocks that an H100 runs at once. More would only add tables to merge."""
 
 
 def accumulate(
@@ -67,7 +67,8 @@ def _launch(
 ) -> Array:
     """Fills some groups of windows: of narrow columns, or of wide ones with each thread's (field, first bin)."""
     members, slots, pairs, _, windows, _ = store.shape
-    blocks = max(_BLOCKS // (len(groups) * pairs * members), 8)
+    # Where groups and members already fill the card, shorter stretches still even out the blocks' work.
+    blocks = max(_BLOCKS // (len(groups) * pairs * members), min(len(words) >> 14, 24), 4)
     blocks = min(blocks, len(words) // _STEP + 1)
 
     def histogram(_: Any, words: Any, values: Any, order: Any, runs: Any, spans: Any, out: Any) -> None:

@@ -1,0 +1,74 @@
+"""The sum of a range of rounds, by the backend of the platform that the call is lowered for.
+
+The kernel takes one model and a fixed number of rows. Derivatives, stacks of models and exports take the XLA walk,
+which gives the same bits.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from hessboost_jax._arithmetic import floats
+from hessboost_jax._trees import walk
+from hessboost_jax._trees.model import Model
+from pallas_kernels import backends
+from pallas_kernels.dispatch import Target, call_members
+
+
+def _by_xla(model: Model, keys: Array, start: Array, stop: Array) -> Array:
+    sums = walk.start_sums(model, keys.shape[0], start <= 0)
+    return walk.add_rounds(model, walk.read_keys(model, keys), sums, walk.rounds_between(model, start, stop))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sum:
+    backend: str
+
+    def __call__(self, target: Target, model: Model, members: tuple[Array, Array, Array]) -> Array:
+        keys, start, stop = (array[0] for array in members)
+        if backends.choose(self.backend, target).name == "xla":
+            return _by_xla(model, keys, start, stop)[None]
+        from pallas_kernels.forest import triton
+
+        if (obstacle := triton.obstacle(model.leaves, keys)) is not None:
+            if self.backend != "auto":
+                raise ValueError(f"backend='triton' cannot predict this, as {obstacle}. Use backend='auto' or 'xla'.")
+            return _by_xla(model, keys, start, stop)[None]
+        base, coded = walk.start_sums(model, 1, start <= 0)[:, 0], walk.read_keys(model, keys).is_categorical
+        stop = jnp.minimum(stop, model.num_rounds)
+        return triton.add_rounds(model.trees, floats.flush(model.leaves), keys, coded, base, start, stop)[None]
+
+
+@functools.cache
+def _summation(backend: str) -> Any:
+    @jax.custom_batching.custom_vmap
+    def by_backend(model: Model, keys: Array, start: Array, stop: Array) -> Array:
+        if not all(isinstance(size, int) and size for size in (*keys.shape, *model.leaves.shape)):
+            return _by_xla(model, keys, start, stop)
+        result = jax.ShapeDtypeStruct((model.num_outputs, len(keys)), jnp.float32)
+        return call_members(_Sum(backend), model, (keys[None], start[None], stop[None]), result)[0]
+
+    @by_backend.def_vmap
+    def _(size: int, batched: list[Any], model: Model, keys: Array, start: Array, stop: Array) -> tuple[Array, bool]:
+        if any(jax.tree.leaves((batched[0], batched[2:]))):
+            axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, batched)
+            return jax.vmap(_by_xla, axes)(model, keys, start, stop), True
+        sums = by_backend(model, lax.collapse(keys, 0, 2), start, stop)
+        return sums.reshape(model.num_outputs, *keys.shape[:2]).swapaxes(0, 1), True
+
+    @jax.custom_jvp
+    def differentiable(*args: Any) -> Array:
+        return by_backend(*args)
+
+    differentiable.defjvp(lambda primals, tangents: jax.jvp(_by_xla, primals, tangents))
+    return differentiable
+
+
+def sum_rounds(model: Model, keys: Array, start: Array, stop: Array, backend: str) -> Array:
+    """float32[outputs, rows], as `walk.add_rounds` gives them, for keys from `walk.model_keys`."""
+    start, stop = (jnp.asarray(end, jnp.int32) for end in (start, stop))
+    return _by_xla(model, keys, start, stop) if backend == "xla" else _summation(backend)(model, keys, start, stop)

@@ -1,0 +1,71 @@
+"""Prediction on every backend against a walk in NumPy."""
+
+import forests
+import jax
+import numpy as np
+import pytest
+import runs
+
+import hessboost_jax as hb
+from hessboost_jax._arithmetic.keys import from_keys
+from hessboost_jax._objectives.links import Head
+from hessboost_jax._trees import predict as prediction
+
+THREE = Head("regression", 3, False)
+
+
+def walk(model, x, start, stop):
+    trees, leaves, levels = jax.device_get((model.trees, model.leaves, model.levels))
+    total = np.tile(np.asarray(model.base).view(np.float32) * (start == 0), (len(x), 1))
+    for number in range(start, stop):
+        for tree in range(leaves.shape[1]):
+            at = number, tree
+            node = np.full(len(x), 0 if trees.depth[at] else -1)
+            for split in range(trees.num_leaves[at] - 1):
+                feature = trees.feature[at][split]
+                left = x[:, feature] <= from_keys(trees.threshold[at][split])
+                if feature in model.schema.categorical:
+                    bits = np.unpackbits(trees.categories[at][split].view(np.uint8), bitorder="little").astype(bool)
+                    known = from_keys(levels[model.schema.categorical.index(feature)])
+                    left = np.isin(x[:, feature], known[bits[1:] != bits[0]]) != bits[0]
+                left = np.where(np.isnan(x[:, feature]), trees.missing_left[at][split], left)
+                node = np.where(node == split, np.where(left, trees.left[at][split], trees.right[at][split]), node)
+            total[:, tree * leaves.shape[3] : (tree + 1) * leaves.shape[3]] += leaves[at][~node]
+    return total.reshape(model.head.shape(len(x)))
+
+
+@pytest.mark.parametrize(
+    ("rows", "copies", "categorical", "options"),
+    [
+        (1, 1, (), {}),
+        (1000, 1, (4, 6), {"head": THREE}),
+        (513, 8, (5,), {"head": THREE, "vector": True}),
+        (700, 6, (), {"size": 300}),
+    ],
+)
+def test_sums_of_any_range_of_rounds(backend, rows, copies, categorical, options):
+    x = np.concatenate([runs.table(1000, seed)[0] for seed in range(copies)], 1)
+    model = forests.random_model(hb.fit_bins(x[:300], categorical=categorical), rounds=7, **options)
+    x[1::50, 0], x[2::50, 1] = np.inf, -np.inf
+    for ends in ((0, 7), (2, 6), (1, 2), (3, 3)):
+        found = hb.predict(model, x[:rows], rounds=ends, backend=backend.name)
+        np.testing.assert_array_equal(found, walk(model, x[:rows], *ends))
+
+
+def test_vmap_over_rows_and_models_and_empty_input():
+    x = runs.table(24, 0)[0]
+    models = [forests.random_model(hb.fit_bins(x), seed, head=THREE) for seed in range(2)]
+    expected = np.stack([walk(model, x, 0, 5) for model in models])
+    by_rows = jax.vmap(jax.vmap(hb.predict, (None, 0)), (None, 0))
+    np.testing.assert_array_equal(by_rows(models[0], x.reshape(4, 6, 7)).reshape(24, 3), expected[0])
+    stack = jax.tree.map(lambda *arrays: np.stack(arrays), *models)
+    np.testing.assert_array_equal(jax.vmap(by_rows, (0, None))(stack, x.reshape(4, 6, 7)).reshape(2, 24, 3), expected)
+    assert hb.predict(models[0], x[:0]).shape == (0, 3)
+
+
+def test_host_rows_in_blocks(monkeypatch):
+    x, offset = runs.table(101, 0)
+    model = forests.random_model(hb.fit_bins(x))
+    monkeypatch.setattr(prediction, "_BLOCK_CELLS", 200)
+    for given in (offset, 2.0):
+        np.testing.assert_array_equal(hb.predict(model, x, offset=given), walk(model, x, 0, 5) + np.float32(given))

@@ -1,0 +1,48 @@
+"""Every backend's subtraction and search against NumPy, with a score whose many ties are exact."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+
+def score(left, right, total, rule, column, xp=jnp):
+    mixed = sum(limb[0] * 3 + limb[1] for limb in left) + right[0][0] + total[0][1]
+    gain = (mixed & 63).astype(np.float32) + rule[0] + column
+    return xp.where(gain > 40, gain, np.float32(-1)), left[0][1] >= right[0][1]
+
+
+def best(cells, rule, column):
+    """The gain and the cut of one column, from [limbs, bins, 2]."""
+    present, missing, total = np.cumsum(cells, 1) - cells[:, :1], cells[:, 0], cells.sum(1)
+    options = [(-1, 0)]
+    for last, side in np.ndindex(256, 2):
+        left = present[:, last] + side * missing
+        gain, heavier = score(left, total - left, total, rule, column, np)
+        if present[:, last].any() and gain > 0:
+            options.append((gain, 2 * last + (side if missing.any() else heavier)))
+    return max(options, key=lambda option: (option[0], -option[1]))
+
+
+@pytest.mark.parametrize(("members", "width", "limbs", "columns", "windows"), [(1, 1, 1, 3, 16), (2, 3, 2, 6, 32)])
+def test_subtraction_and_best_cuts(backend, members, width, limbs, columns, windows):
+    rng = np.random.default_rng(width)
+    store = rng.integers(-99, 99, (members, 2 * width, limbs, 256, windows, 2), np.int32)
+    store[:, :, :, 0, 1:] = store[:, :, :, 1:9, 2] = store[:, :, :, 3:, 3] = 0
+    slots = np.stack([rng.permutation(2 * width).reshape(width, 2) for _ in range(members)])
+    pairs = np.concatenate([slots, rng.integers(0, 2, (members, width, 1))], -1).astype(np.int32)
+    pairs[1:, 1:2, 0] = -1
+    rules, numbers = np.float32(rng.integers(0, 9, (members, width, 2, 1))), np.float32(rng.integers(0, 9, columns))
+    found = jax.device_get(jax.jit(functools.partial(backend.search, score=score))(store, pairs, rules, numbers))
+
+    for member, pair in np.argwhere(pairs[..., 0] >= 0):
+        small, parent, small_side = pairs[member, pair]
+        store[member, parent] -= store[member, small]
+        for side, column in np.ndindex(2, columns):
+            cells = store[member, small if side == small_side else parent, :, :, column]
+            at = member, pair, side, column
+            assert (found[1][at], found[2][at]) == best(cells, rules[at[:3]], numbers[column])
+    used = np.r_[:columns, 16:windows]
+    np.testing.assert_array_equal(found[0][..., used, :], store[..., used, :])
