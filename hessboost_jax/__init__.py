@@ -22,6 +22,7 @@ from hessboost_jax._trees.importance import feature_importance
 from hessboost_jax._trees.model import Model, leaves, trim, with_leaves
 from hessboost_jax._trees.predict import encode, leaf_index, predict, predict_stages
 
+__version__ = "0.1.0"
 __all__ = [
     "Bins",
     "Config",

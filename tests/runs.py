@@ -42,7 +42,10 @@ RUNS = {
         f"{name}-depthwise": Run(config(name, **DEPTHWISE))
         for name in ("regression", "binary", "multiclass", "poisson")
     },
-    "l1-goss": Run(config("regression_l1", sampling="goss"), hb.Hyper(learning_rate=0.2)),
+    "l1-goss": Run(
+        config("regression_l1", sampling="goss", monotone_constraints=(0, 1, 1, 0, 0, 0, 0)),
+        hb.Hyper(learning_rate=0.2),
+    ),
     "huber-dart": Run(config("huber", boosting="dart"), SAMPLED.replace(max_drop=5, max_delta_step=0.5), max_bins=600),
     "quantiles": Run(config("quantile", quantiles=(0.1, 0.5, 0.9), **DEPTHWISE)),
     "gamma-exact": Run(config("gamma", precision="exact")),

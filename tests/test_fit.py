@@ -68,6 +68,11 @@ def test_an_outlier_that_coarsens_the_grain_is_reported():
         runs.fit("regression", y=y, weight=np.ones(ROWS), num_rounds=2)
 
 
+def test_labels_that_float32_blurs_are_reported():
+    with pytest.warns(UserWarning, match="Subtract their mean"):
+        runs.fit("regression", y=runs.arrays("regression")[1] + 1e6, num_rounds=1)
+
+
 def test_fit_raises_on_the_status():
     with pytest.raises(ValueError, match="not finite"):
         runs.fit("regression", hyper=hb.Hyper(learning_rate=1e30))
@@ -105,6 +110,8 @@ VALID = runs.table(HELD_OUT, 1)
         ({"valid": VALID[0]}, TypeError, "must be a pair"),
         ({"valid": VALID, "offset": Y}, ValueError, "no offset"),
         ({"valid": VALID, "metrics": "auc"}, ValueError, "auc"),
+        ({"schedule": {"subsample": lambda number: 1 - number / 8}}, ValueError, "subsample.*0.0 in round 8"),
+        ({"hyper": hb.Hyper(scale_pos_weight=5)}, ValueError, "scale_pos_weight needs objective='binary'"),
         ({"schedule": {"max_bins": abs}}, ValueError, "not a field of Hyper"),
     ],
 )

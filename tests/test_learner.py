@@ -97,6 +97,16 @@ def test_constraints_hold_whatever_the_labels(seed):
         assert steps.max() > 0
 
 
+@pytest.mark.parametrize("scale", [2.0**-12, 2.0**12])
+def test_monotone_median_leaves_do_not_depend_on_the_scale_of_the_labels(scale):
+    x, y, _ = runs.arrays("l1-goss")
+    model = runs.fit("l1-goss", y=y * scale)[0]
+    assert_same_bytes(hb.leaves(model) / scale, hb.leaves(runs.fitted("l1-goss")[0]))
+    rows = np.repeat(x[:50, None], 100, 1)
+    rows[:, :, 1] = np.linspace(-3, 3, 100)
+    assert np.diff(hb.predict(model, rows)).min() >= 0
+
+
 def test_missing_and_unseen_levels_go_together_and_not_with_level_zero():
     x = runs.arrays("categories")[0]
     model = runs.fit("categories", y=np.isnan(x[:, 5]) | (x[:, 5] == 7), num_rounds=30)[0]

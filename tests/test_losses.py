@@ -46,14 +46,14 @@ def test_optax_losses_reach_the_held_out_loss_of_the_built_in_objectives(loss, n
 @pytest.mark.parametrize(
     "loss, grad, hess",
     [
-        ("absolute", lambda error: np.sign(error), lambda error: 0 * error),
+        ("absolute", lambda error: np.sign(error), lambda error: np.sign(error)),
         ("cauchy", lambda error: 2 * error / (1 + error**2), lambda error: 2 * (1 - error**2) / (1 + error**2) ** 2),
     ],
 )
-def test_a_hessian_counts_by_its_magnitude_and_at_least_the_floor(loss, grad, hess):
+def test_a_negative_hessian_counts_by_its_magnitude_and_a_zero_by_the_gradients(loss, grad, hess):
     x, y, columns = runs.arrays("regression")
-    assert np.mean(hess(-y) <= 0) > 0.3
-    model, curve = fit(loss, "regression", hb.Hyper(learning_rate=0.1 if loss == "cauchy" else 0.002))
+    assert np.mean(hess(-y) < 0) > 0.3
+    model, curve = fit(loss, "regression", hb.Hyper())
     leaf = np.asarray(hb.leaf_index(model, x))[:, 0]
     pull, mass = (np.bincount(leaf, columns["weight"] * part) for part in (grad(-y), np.maximum(abs(hess(-y)), FLOOR)))
     rate = np.asarray(model.rates).view(np.float32)[0]

@@ -231,6 +231,22 @@ def test_a_negative_hessian_becomes_its_magnitude():
     assert_close(gradients(config, MARGINS[:, 0], make_data(REAL)), (-np.sin(margin), np.abs(np.cos(margin))))
 
 
+def test_a_zero_hessian_becomes_the_gradients_magnitude():
+    config = hb.Config(objective=hb.Objective(lambda margin, y, _: 3 * jnp.abs(margin)))
+    assert_close(gradients(config, MARGINS[:, 0], make_data(REAL)), (3 * np.sign(MARGINS[:, 0]), 3 + 0 * REAL))
+
+
+def test_functions_of_all_rows_get_no_junk_from_rows_of_weight_zero():
+    objective = hb.Objective(
+        gradients=lambda margin, y, weight, _: (margin - weight @ y, 1 + 0 * margin), start=lambda y, weight: weight @ y
+    )
+    weight = np.arange(len(REAL)) % 2
+    data = make_data(REAL).replace(y=np.where(weight, REAL, np.nan), weight=weight)
+    state = hb.init(jax.random.key(0), hb.Config(objective=objective), data, 1)
+    assert_close(state.margin[0], weight @ REAL)
+    assert_close(gradients(state.config, 0 * MARGINS[:, 0], data)[0][1], -weight @ REAL)
+
+
 def test_given_gradients_and_starts():
     def given(margin, y, weight, params):
         return margin - y, weight * params["scale"]

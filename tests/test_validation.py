@@ -9,6 +9,7 @@ import runs
 from runs import HELD_OUT, ROWS, RUNS, SAMPLED, assert_same_bytes
 
 import hessboost_jax as hb
+from hessboost_jax._objectives.links import Head
 
 HASTY = SAMPLED.replace(learning_rate=0.7, min_child_samples=2)
 
@@ -50,6 +51,20 @@ def test_patience_keeps_the_best_round_over_several_calls():
     for _ in range(best // 10):
         unstopped = train_watched(unstopped, data, valid, 99)[0]
     assert_same_bytes(hb.leaves(unstopped.model)[:best], hb.leaves(state.model)[:best])
+
+
+def test_traced_validation_labels_that_cannot_be_scored_set_the_status():
+    data, valid = runs.datasets("binary")
+
+    @jax.jit
+    def train(y):
+        return hb.train(
+            runs.start("binary", data), data, HASTY, 10, valid={"valid": valid.replace(y=y)}, metrics="auc", patience=3
+        )[0]
+
+    for label, message in ((np.nan, "after 0 rounds.*label"), (1, "after 3 rounds.*never finite")):
+        with pytest.raises(ValueError, match=message):
+            hb.check(train(np.full(HELD_OUT, label, np.float32)))
 
 
 @pytest.mark.parametrize("patience", [3, 500])
@@ -123,3 +138,8 @@ def test_a_model_that_does_not_suit_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             hb.init(jax.random.key(0), config, rows, rounds, model=model)
+    linked = model.replace(head=Head("custom", link="custom", function=np.exp))
+    with pytest.raises(ValueError, match="custom link"):
+        hb.init(jax.random.key(0), hb.Config(), data, 200, model=linked)
+    with pytest.raises(ValueError, match="give its config too"):
+        hb.fit(*runs.table(ROWS, 0), model=model.replace(head=Head("quantile", quantiles=(0.1,))))

@@ -30,6 +30,8 @@ _CHUNK_SECONDS = 0.5
 _LEAST_CAPACITY = 128
 """Capacities are powers of two from this one, so that most changes of `num_rounds` compile nothing."""
 _TOO_COARSE = 0.5
+_LEAST_SPREAD = 2.0**-15
+"""A range of labels of this share of their size spans about 400 float32 values."""
 _SHARES = ("subsample", "colsample_bytree", "colsample_bylevel", "colsample_bynode")
 _EXTRAS = ("weight", "group", "offset")
 
@@ -77,6 +79,8 @@ def fit(
         model: A model to go on from.
         return_history: Return `(model, history)`, with NumPy arrays in `history[name][metric]`.
     """
+    if config is None and isinstance(model, Model) and model.head.objective != "regression":
+        raise ValueError(f"model has objective={model.head.objective!r}; to go on from it, give its config too.")
     config, hyper = Config() if config is None else config, Hyper() if hyper is None else hyper
     checks.instance("config", config, Config)
     checks.instance("hyper", hyper, Hyper)
@@ -102,9 +106,12 @@ def fit(
         categorical = model.schema.categorical if categorical is None else categorical
         missing = model.schema.missing if missing is None else missing
 
+    schedules.refuse_values(schedules.tabulate(schedule, jax.numpy.int32(done), num_rounds), done)
+
     bins = fit_bins(X, max_bins=max_bins, weight=weight, categorical=categorical, seed=seed, missing=missing)
     data = dataset(bins, X, y, weight=weight, group=group, offset=offset)
     config = with_classes(config, data, model)
+    _warn_if_labels_blur(config, data, y)
     capacity = max(_LEAST_CAPACITY, 1 << (done + num_rounds - 1).bit_length())
     margin = None if model is None else predict(model, X, raw=True)
     state = init(jax.random.key(np.uint32(seed)), config, data, capacity, model=model, margin=margin)
@@ -130,6 +137,22 @@ def warn_if_coarse(coarseness: float, stacklevel: int) -> None:
             f"A few very large gradients made the integer grain too coarse for {coarseness:.0%} of the data, which "
             "costs accuracy. Check the labels and weights for outliers, or set Config(precision='exact').",
             stacklevel=stacklevel + 1,
+        )
+
+
+def _warn_if_labels_blur(config: Config, data: Dataset, y: Any) -> None:
+    if config.objective not in ("regression", "regression_l1", "huber", "quantile") or not isinstance(
+        data.y, jax.Array
+    ):
+        return
+    counted = columns.counted(data.weight)
+    labels = np.asarray(y, np.float64)[slice(None) if counted is None else counted]
+    spread = np.ptp(labels, 0)
+    if np.any((spread > 0) & (spread < _LEAST_SPREAD * np.abs(labels).max(0))):
+        warnings.warn(
+            "The labels vary so little beside their size that float32 margins lose most of the variation. Subtract "
+            "their mean before training, and add it to the predictions.",
+            stacklevel=3,
         )
 
 

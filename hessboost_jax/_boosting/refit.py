@@ -136,6 +136,8 @@ def _round_values(
         limit = jnp.where(hyper.max_delta_step > 0, hyper.max_delta_step, np.float32("inf"))
         bounds = (-limit, limit)
         if any(signs := tuple(config.monotone_constraints or ())):
+            if task.leaf_quantiles is not None:
+                return leaf_fit.hold_quantiles(tree, signs, jnp.clip(values, *bounds), totals[:, 1:])
             bounds = leaf_fit.monotone_bounds(tree, signs, totals, hyper.reg_lambda, hyper.reg_alpha, limit)
         return jnp.clip(values, *bounds)
 

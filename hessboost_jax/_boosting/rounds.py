@@ -17,6 +17,7 @@ from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._trees.gain import leaf_value
 from hessboost_jax._trees.grower import Grown, Seedling, grow
+from hessboost_jax._trees.leaf_fit import hold_quantiles
 from hessboost_jax._trees.model import Trees
 from hessboost_jax._trees.plan import Plan, limits_for
 from hessboost_jax._trees.quantise import Precision, Quantised, quantise
@@ -78,12 +79,12 @@ def _finish_tree(
 ) -> tuple[Array, ...]:
     """One tree's leaf values [leaves, values], gains and leaf Hessians. `values` replaces the Newton steps."""
     shape, (grad, hess) = grown.shape, grown.sums
+    step = integers.grad_unit.over(integers.hess_unit)
     if values is None:
         penalty = portable.add(hyper.reg_lambda, jnp.where(shape.after_sort == 1, hyper.cat_l2, 0))
         values = leaf_value(grad, hess, penalty[None], hyper.reg_alpha)
-    step = integers.grad_unit.over(integers.hess_unit)
-    if plan.scorer.monotone:
-        values = jnp.clip(values, step.value(shape.low)[None], step.value(shape.high)[None])
+        if plan.scorer.monotone:
+            values = jnp.clip(values, step.value(shape.low)[None], step.value(shape.high)[None])
     values = jnp.where(hyper.max_delta_step > 0, jnp.clip(values, -hyper.max_delta_step, hyper.max_delta_step), values)
     gain = jnp.minimum(step.times(integers.grad_unit).value(shape.gain), floats.HUGE)
     return values.T, gain, plan.scorer.weight(hess).reshape(-1)
@@ -120,4 +121,7 @@ def fit_round(state: State, data: Dataset, hyper: Hyper, gradients: Gradients, e
         gain=floats.to_bits(gain),
         leaf_hessian=floats.to_bits(hessian),
     )
+    if renewed is not None and plan.scorer.monotone:
+        signs = tuple(plan.config.monotone_constraints or ())
+        values = jax.vmap(lambda tree, *own: hold_quantiles(tree, signs, *own))(trees, values, hessian[..., None])
     return Round(trees, values, grown.leaf, integers)

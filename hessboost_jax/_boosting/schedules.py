@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from hessboost_jax._settings import checks
@@ -47,6 +48,16 @@ def tabulate(schedule: Mapping[str, Callable[[Array], Any]], first: Array, count
         if name in RANGES and getattr(table, "shape", None) != (count,):
             raise ValueError(f"The schedule of {name} must return one number for a round.")
     return tables
+
+
+def refuse_values(tables: Mapping[str, Any], first: int) -> None:
+    """Raises if an entry of a table, which starts at round `first`, is out of range."""
+    for name in tables.keys() & RANGES.keys():
+        values = np.asarray(tables[name])
+        if len(bad := np.flatnonzero(~RANGES[name].holds(values))):
+            raise ValueError(
+                f"{name} must be {RANGES[name]}, but its schedule gives {values[bad[0]]} in round {first + bad[0]}."
+            )
 
 
 def at_turn(hyper: Hyper, tables: Mapping[str, Any], turn: Array) -> Hyper:

@@ -104,10 +104,11 @@ def refuse_other_model(model: Model, config: Config, head: Head, max_rounds: int
     old = model.head
     if old.outputs != head.outputs:
         raise ValueError(f"model has {old.outputs} outputs, but this objective and these labels need {head.outputs}.")
-    if "custom" not in (old.objective, head.objective) and (old.link, old.slope) != (head.link, head.slope):
+    unknown = head.objective == "custom" or (old.objective, old.link) == ("custom", "identity")
+    if not unknown and (old.link, old.slope) != (head.link, head.slope):
         raise ValueError(
-            f"model was trained with objective={old.objective!r} and sigmoid={old.slope}, whose margins mean something "
-            f"else than those of objective={head.objective!r} and sigmoid={head.slope}. Give the model's settings."
+            f"model has objective={old.objective!r} with the {old.link} link (slope {old.slope}), but config has "
+            f"objective={head.objective!r} with the {head.link} link (slope {head.slope}). Give the model's settings."
         )
     if (model.leaves.shape[1], model.leaves.shape[3]) != _round_shape(config, head):
         raise ValueError(f"model was trained with vector_leaves={not config.vector_leaves}; set the same in config.")

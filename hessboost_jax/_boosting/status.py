@@ -29,6 +29,7 @@ class Fault(enum.IntFlag):
     WEIGHTS = 32
     OTHER_BINS = 64
     NO_MARGIN = 128
+    NO_SCORE = 256
 
 
 MESSAGES = {
@@ -39,6 +40,7 @@ MESSAGES = {
     Fault.LABELS: "a label or an offset is not finite, or a label does not suit the objective",
     Fault.WEIGHTS: "a weight is negative or not finite, or every weight is zero",
     Fault.OTHER_BINS: "a data set was binned or encoded with other bins than the training set's",
+    Fault.NO_SCORE: "the first metric on the first validation set was never finite, so no round is the best",
     Fault.NO_MARGIN: (
         "the model given to init splits between these bins' edges, so its raw predictions are needed: pass them as "
         "margin= to init, and to dataset for each validation set"
@@ -81,6 +83,8 @@ def _rules(config: Config, hyper: Hyper) -> Iterator[tuple[Any, str]]:
             hyper.max_depth <= config.max_depth,
             f"Hyper's max_depth can only lower the Config's max_depth={config.max_depth}; raise that one.",
         )
+    if config.objective != "binary":
+        yield hyper.scale_pos_weight == 1, "scale_pos_weight needs objective='binary'; for another, use weight."
     if config.sampling == "goss":
         yield hyper.subsample == 1, "sampling='goss' cannot go with subsample below 1; set top_rate and other_rate."
         yield hyper.top_rate + hyper.other_rate <= 1 + 1e-6, "top_rate and other_rate must not add up to more than 1."

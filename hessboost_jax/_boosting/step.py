@@ -17,7 +17,7 @@ from hessboost_jax._boosting.status import Fault, flag
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._data.schema import narrow, numeric_array
 from hessboost_jax._objectives.resolve import resolve_task
-from hessboost_jax._objectives.task import Task, with_offset
+from hessboost_jax._objectives.task import Task, usable_hessian, with_offset
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.hyper import Hyper, on_device
 from hessboost_jax._trees import walk
@@ -64,7 +64,7 @@ def update(state: State, data: Dataset, hyper: Hyper, grad: Any, hess: Any) -> t
         data: Its weights multiply `grad` and `hess`.
         hyper: The traced settings.
         grad: In the shape of `state.margin`.
-        hess: The same. A negative one counts by its magnitude.
+        hess: The same. A negative one counts by its magnitude, and a zero by that of the gradient.
     """
     check_step(state, data, hyper)
     if state.config.boosting == "dart":
@@ -130,7 +130,9 @@ def _train_step(state: State, data: Dataset, hyper: Hyper) -> tuple[State, Info]
 def _update(state: State, data: Dataset, hyper: Hyper, grad: Array, hess: Array) -> tuple[State, Info]:
     state, hyper, enabled = _prepare(admit(state, data, None), hyper, True)
     head = state.model.head
-    return _add_round(state, data, hyper, Gradients(head.by_output(grad), jnp.abs(head.by_output(hess))), enabled, None)
+    return _add_round(
+        state, data, hyper, Gradients(head.by_output(grad), head.by_output(usable_hessian(grad, hess))), enabled, None
+    )
 
 
 def _prepare(state: State, hyper: Hyper, wanted: Array | bool) -> tuple[State, Hyper, Array]:

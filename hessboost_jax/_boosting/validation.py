@@ -1,5 +1,6 @@
 """Validation sets: their checks, their running sums, and the best round."""
 
+import dataclasses
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +15,7 @@ from hessboost_jax._boosting import binned
 from hessboost_jax._boosting.start import check_data
 from hessboost_jax._boosting.state import UNWATCHED, Best, State
 from hessboost_jax._boosting.status import MESSAGES, Fault, data_faults, flag
-from hessboost_jax._boosting.step import task_of
+from hessboost_jax._boosting.step import note_faults, task_of
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._objectives.metrics import resolve_metrics
 from hessboost_jax._objectives.task import with_offset
@@ -71,9 +72,11 @@ def _check_set(state: State, data: Dataset, rows: Dataset, metrics: Any) -> None
 
 
 def set_faults(state: State, data: Dataset, rows: Dataset) -> Array:
-    """The same checks on the device. A bad label makes the scores NaN."""
+    """The same checks on the device. A finite label that does not suit a metric makes its scores NaN."""
     differ = jax.tree.reduce(jnp.logical_or, jax.tree.map(lambda a, b: (a != b).any(), data.bins, rows.bins))
-    faults = flag(Fault.OTHER_BINS, differ) | data_faults(None, rows)
+    faults = flag(Fault.OTHER_BINS, differ) | data_faults(
+        dataclasses.replace(task_of(state, rows), good_labels=None), rows
+    )
     return faults | flag(Fault.NO_MARGIN, (state.first_walkable > 0) & (rows.margin is None))
 
 
@@ -111,7 +114,9 @@ def begin_watch(state: State) -> State:
 def watch(state: State, best: Best, loss: Array, patience: Array) -> State:
     """`state` after a round with this loss, which is NaN if none was added. Of equal rounds the first is the best."""
     best = select(loss < best.score, Best(rounds=state.round, score=loss, sums=state.sums), best)
-    return state.replace(best=best, stopped=state.stopped | (state.round - best.rounds >= patience))
+    ran_out, unscored = state.round - best.rounds >= patience, best.score == np.inf
+    state = note_faults(state, flag(Fault.NO_SCORE, ran_out & unscored))
+    return state.replace(best=best, stopped=state.stopped | (ran_out & ~unscored))
 
 
 @jax.jit

@@ -64,7 +64,7 @@ def fit_bins(
 
     A column with at most `max_bins` distinct values gets a bin for each. Missing values have a bin besides, and
     infinities are ordinary values. Rows of weight 0 are never sampled. float64 and int64 columns keep their width
-    where float32 would blur them; traced input is read as float32.
+    where float32 would blur them; traced floats are read as float32, and traced 32-bit integers are refused.
 
     Args:
         X: [rows, features].
@@ -79,6 +79,11 @@ def fit_bins(
     """
     x = numeric_array("X", X)
     rows = columns.count_rows(x)
+    if is_traced(x) and jnp.issubdtype(x.dtype, jnp.integer) and not fits_float32(x.dtype):
+        raise TypeError(
+            f"X is a traced {x.dtype} array, and traced bins are chosen in float32, which merges integers beyond "
+            "2**24. If its values are smaller, pass X.astype('float32'); else call fit_bins outside the transformation."
+        )
     max_bins = checks.whole("max_bins", max_bins, 2, MAX_BINS)
     size = min(rows, checks.whole("sample_size", sample_size, 1, 1 << 24))
     max_levels = min(size, checks.whole("max_levels", max_levels, 1, MAX_BINS))

@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,7 +15,7 @@ from hessboost_jax._data import columns
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._objectives import named_metrics
 from hessboost_jax._objectives.named_metrics import Formula, Rows
-from hessboost_jax._objectives.task import Task
+from hessboost_jax._objectives.task import Task, counted_rows
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
@@ -130,18 +129,9 @@ def resolve_metrics(metrics: Any, task: Task, config: Config, data: Dataset) -> 
     )
 
 
-def _counted_rows(data: Dataset, values: Any) -> Any:
-    """Per-row arrays with the first row that counts copied over each row of weight 0, which may hold anything."""
-    if data.weight is None:
-        return values
-    counts, last = data.row_weights > 0, data.num_rows - 1
-    first = jnp.min(jnp.where(counts, jnp.arange(data.num_rows, dtype=jnp.int32), last))
-    return jax.tree.map(lambda x: jnp.where(counts.reshape(-1, *[1] * (x.ndim - 1)), x, x[first][None]), values)
-
-
 def _own(metric: Metric, task: Task) -> Scorer:
     def score(margin: Array, data: Dataset, _: Hyper) -> Array:
-        margin, y = _counted_rows(data, (margin, data.y))
+        margin, y = counted_rows(data, (margin, data.y))
         value = metric.function(margin if metric.raw else task.head.apply_link(margin), y, data.row_weights)
         if not isinstance(value, Array | np.ndarray | np.number | float | int) or jnp.ndim(value):
             raise ValueError(
@@ -169,7 +159,7 @@ def _named(name: str, task: Task, config: Config, data: Dataset) -> Scorer:
         _check_labels(name, formula, data)
 
     def score(margin: Array, data: Dataset, hyper: Hyper) -> Array:
-        margin, y = _counted_rows(data, (floats.flush(margin), floats.flush(data.y)))
+        margin, y = counted_rows(data, (floats.flush(margin), floats.flush(data.y)))
         value = formula.score(Rows(task.head, margin, y, data.row_weights, data.queries), hyper)
         readable = jnp.all(formula.good_labels(y)) & ~jnp.any(jnp.isnan(margin))
         return jnp.where(readable & ~jnp.isnan(value), value, np.float32("nan"))

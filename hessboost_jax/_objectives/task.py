@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -61,3 +62,18 @@ def with_offset(head: Head, margin: Array, data: Dataset) -> Array:
     """The margins that the loss sees."""
     offset = offsets(head, data)
     return margin if offset is None else portable.add(margin, offset)
+
+
+def counted_rows(data: Dataset, values: Any) -> Any:
+    """Per-row arrays with the first row that counts copied over each row of weight 0, which may hold anything."""
+    if data.weight is None:
+        return values
+    counts, last = data.row_weights > 0, data.num_rows - 1
+    first = jnp.min(jnp.where(counts, jnp.arange(data.num_rows, dtype=jnp.int32), last))
+    return jax.tree.map(lambda x: jnp.where(counts.reshape(-1, *[1] * (x.ndim - 1)), x, x[first][None]), values)
+
+
+def usable_hessian(grad: Array, hess: Array) -> Array:
+    """A Hessian's magnitude. Where it is 0 the gradient's stands in, so that no such row asks for a step beyond 1."""
+    hess = portable.mul(hess, 1)
+    return jnp.abs(jnp.where(hess == 0, portable.mul(grad, 1), hess))

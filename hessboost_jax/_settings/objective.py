@@ -23,8 +23,8 @@ class Objective:
         link: `link(margins)`, which `predict` applies unless `raw=True`. It sees all rows at once, with outputs last.
         gradients: `gradients(margins, y, weight, params) -> (grad, hess)` over all rows, for a loss that couples them.
             It replaces autodiff. The library multiplies the results by `weight` afterwards.
-        min_hessian: The floor of a row's Hessian. A negative Hessian is first replaced by its magnitude. For a loss
-            with no curvature, such as absolute error, set it to 1: the steps are then plain gradient steps.
+        min_hessian: The floor of a row's Hessian. A negative Hessian is first replaced by its magnitude, and a zero by
+            the gradient's.
     """
 
     loss: Callable[[Array, Any, Any], Array] | None = None

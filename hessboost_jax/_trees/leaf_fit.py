@@ -82,3 +82,12 @@ def monotone_bounds(
     free = jnp.broadcast_to(jnp.stack([-limit, limit]), (2 * leaves, 2))
     bounds = lax.scan(hand_down, free, (places, children, jnp.asarray(signs, jnp.int32)[tree.feature]))[0]
     return bounds[:leaves, :1], bounds[:leaves, 1:]
+
+
+def hold_quantiles(tree: Trees, signs: tuple[int, ...], values: Array, weight: Array) -> Array:
+    """Quantile leaves [leaves, 1] made monotone. The grower's bounds are in units of the gradient, and would not do.
+
+    A side's value is here the mean of its leaves, by their `weight`.
+    """
+    totals, zero = jnp.concatenate([-mul(values, weight), weight], 1), jnp.float32(0)
+    return jnp.clip(values, *monotone_bounds(tree, signs, totals, zero, zero, jnp.float32("inf")))

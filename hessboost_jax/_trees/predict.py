@@ -46,7 +46,8 @@ def predict(
         X: Any leading axes, or a single row. Under `jit`, pass `encode(model, X)` if the model has wide columns.
         raw: Return margins, without the link.
         rounds: Use only the first so many rounds, or a pair `(start, stop)`. They may be traced. The starting margin
-            belongs to round 0, so the margins of adjacent ranges add up.
+            belongs to round 0, so the margins of adjacent ranges add up. A random forest averages the range, and
+            always adds its start.
         offset: Added to the margins: a number, one per row, or one per row and output.
         backend: "auto", "triton" or "xla". Derivatives and stacks of models always take XLA.
     """
