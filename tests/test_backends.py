@@ -1,5 +1,6 @@
 """The choice of backend, and the lowering for CUDA on a machine that need not have it."""
 
+import collections
 import contextlib
 import re
 import subprocess
@@ -50,6 +51,18 @@ def test_members_of_a_sweep_share_each_kernel_call():
     assert kernels(text) == KERNELS
     histogram = next(line for line in text.splitlines() if "custom_call" in line and "histogram" in line)
     assert f"tensor<{runs.ROWS}x4xi32>, tensor<5x1x{runs.ROWS}x2xi32>" in histogram
+
+
+@needs_kernels
+def test_features_that_a_config_does_not_use_add_no_code():
+    def operations(**settings):
+        return collections.Counter(re.findall(r"stablehlo\.\w+", lower("cuda", **settings)))
+
+    plain = operations()
+    assert operations(monotone_constraints=[0] * 7, max_cat_threshold=500) == plain
+    assert (plain["stablehlo.sort"], plain["stablehlo.while"]) == (0, 1)
+    for settings in ({"monotone_constraints": [1] * 7}, {"sampling": "goss"}, {"boosting": "dart"}):
+        assert operations(**settings).total() > plain.total()
 
 
 def test_xla_can_be_named_on_cuda():

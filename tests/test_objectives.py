@@ -222,7 +222,8 @@ def test_autodiff_of_two_outputs_with_a_pytree_of_labels():
     error, precision = np.float64(MARGINS[:, 0]) - REAL, 1.5**2 * np.exp(-2 * np.float64(MARGINS[:, 1]))
     # The loss uses the device's own exp, and chains about ten roundings.
     np.testing.assert_allclose(grad.T, [error * precision, 1 - error**2 * precision], rtol=3e-6, atol=3e-6)
-    np.testing.assert_allclose(hess.T, np.maximum([precision, 2 * error**2 * precision], 0.01), rtol=3e-6)
+    by_scale = np.where(error == 0, 1, 2 * error**2 * precision)  # A zero counts as the gradient, which is 1 there.
+    np.testing.assert_allclose(hess.T, np.maximum([precision, by_scale], 0.01), rtol=3e-6)
 
 
 def test_a_negative_hessian_becomes_its_magnitude():
