@@ -5,7 +5,6 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.chunks import chunk_size, fold_nodes, fold_run
-from pallas_kernels.dispatch import over_members
 from pallas_kernels.packing import WINDOW, Packing
 
 _ADD_PAIRS = lax.ScatterDimensionNumbers((2,), (0,), (0,))
@@ -27,27 +26,25 @@ def accumulate(
     columns = packing.first_windows()[None]
     chunk = min(chunk_size(rows, on_cpu), max(1, (1 << 23) // (columns.size * pairs)))
 
-    def member(store: Array, values: Array, order: Array, runs: Array) -> Array:
+    def fill(job: Array, store: Array) -> Array:
+        member, node = (operation(job, np.int32(runs.shape[1])) for operation in (lax.div, lax.rem))
+
         def add_chunk(first: Array, inside: Array, cells: Array) -> Array:
-            listed = lax.dynamic_slice_in_dim(order, first, chunk)
+            listed = lax.dynamic_slice(order, (member, first), (1, chunk))[0]
             row = jnp.maximum(listed, 0)
             bins = packing.unpack(words.at[row].get(mode="promise_in_bounds"))
             cell = (bins & 255) * windows + (bins >> 8) + columns if packing.wide else bins * windows + columns
-            added = jnp.where(
-                (inside & (listed >= 0))[None, :, None], values.at[:, row].get(mode="promise_in_bounds"), 0
+            added = values.at[member, :, row].get(mode="promise_in_bounds").reshape(chunk, 1, -1)
+            added = jnp.broadcast_to(
+                jnp.where((inside & (listed >= 0))[:, None, None], added, 0), (*cell.shape, 2 * pairs)
             )
-            added = jnp.broadcast_to(added.transpose(1, 0, 2).reshape(chunk, 1, -1), (*cell.shape, 2 * pairs))
             return lax.scatter_add(cells, cell[..., None], added, _ADD_PAIRS, mode="promise_in_bounds")
 
-        def fill(node: Array, store: Array) -> Array:
-            begin, size, slot = runs[node]
-            cells = fold_run(add_chunk, jnp.zeros((WINDOW * windows, 2 * pairs), jnp.int32), rows, begin, size, chunk)
-            cells = cells.reshape(WINDOW, windows, pairs, 2).transpose(2, 0, 1, 3)
-            slot = jnp.clip(slot, np.int32(0), len(store) - 1)
-            return lax.dynamic_update_index_in_dim(
-                store, lax.dynamic_index_in_dim(store, slot, keepdims=False) + cells, slot, 0
-            )
+        begin, size, slot = runs[member, node]
+        cells = fold_run(add_chunk, jnp.zeros((WINDOW * windows, 2 * pairs), jnp.int32), rows, begin, size, chunk)
+        cells = cells.reshape(1, 1, WINDOW, windows, pairs, 2).transpose(0, 1, 4, 2, 3, 5)
+        # The store is never reshaped, or XLA would copy it.
+        place = (member, slot, *[np.int32(0)] * 4)
+        return lax.dynamic_update_slice(store, lax.dynamic_slice(store, place, cells.shape) + cells, place)
 
-        return fold_nodes(fill, store, len(runs))
-
-    return over_members(member, in_turn=True)(store, values, order, runs)
+    return fold_nodes(fill, store, runs.shape[0] * runs.shape[1])

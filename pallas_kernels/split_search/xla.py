@@ -2,9 +2,9 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.dispatch import over_members
 from pallas_kernels.split_search import Score, as_sums, best_cuts
 
 
@@ -18,20 +18,22 @@ def search(
         sums = as_sums(cells[:, :, : len(columns)], outputs)
         return best_cuts(sums, list(rule), columns[None], score, lazy=alone and len(columns) > 0)
 
-    def member(store: Array, pairs: Array, rules: Array) -> tuple[Array, Array, Array]:
-        small, parent, small_side = pairs.T
-        wanted = small >= 0
-        # The barrier keeps these reads out of the update, which XLA would otherwise make on a copy of the store.
-        smaller, before = lax.optimization_barrier((store[jnp.maximum(small, 0)], store[parent]))
-        if alone:
-            store = lax.dynamic_update_slice_in_dim(store, before - smaller * wanted[0], parent[0], 0)
-        else:
-            store = store.at[jnp.where(wanted, parent, len(store))].set(before - smaller, mode="drop")
-        is_small = (small_side[:, None] == jnp.arange(2)[None]).reshape(-1, 2, 1, 1, 1, 1)
-        cells = jnp.where(is_small, smaller[:, None], (before - smaller)[:, None])
-        if alone:
-            gain, cut = lax.map(lambda each: child(*each), (cells[0], rules[0]))
-            return store, gain[None], cut[None]
-        return store, *jax.vmap(jax.vmap(child))(cells, rules)
-
-    return over_members(member)(store, pairs, rules)
+    small, parent, small_side = jnp.moveaxis(pairs, -1, 0)
+    slots = jnp.where(
+        small_side[..., None] == np.int32([[[0, 1]]]), jnp.maximum(small, 0)[..., None], parent[..., None]
+    )
+    if alone:
+        # The branch keeps this read out of the update, which XLA would otherwise make on a copy of the store.
+        smaller = lax.cond(
+            small[0, 0] >= 0,
+            lambda: lax.dynamic_slice_in_dim(store, small[0, 0], 1, 1),
+            lambda: jnp.zeros_like(store[:, :1]),
+        )
+        larger = lax.dynamic_slice_in_dim(store, parent[0, 0], 1, 1) - smaller
+        store = lax.dynamic_update_slice_in_dim(store, larger, parent[0, 0], 1)
+        gain, cut = lax.map(lambda each: child(store[0, each[0]], each[1]), (slots[0, 0], rules[0, 0]))
+        return store, gain[None, None], cut[None, None]
+    member = jnp.arange(len(store), dtype=jnp.int32)[:, None]
+    smaller = lax.optimization_barrier(store[member, jnp.maximum(small, 0)])
+    store = store.at[member, jnp.where(small >= 0, parent, store.shape[1])].add(-smaller, mode="drop")
+    return store, *jax.vmap(jax.vmap(jax.vmap(child)))(store[member[..., None], slots], rules)
