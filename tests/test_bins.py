@@ -262,11 +262,6 @@ def test_bad_input_is_refused(x, options, error, message):
         hb.fit_bins(x, **options)
 
 
-def test_rounding_noise_does_not_make_a_column_wide():
-    x = np.array([[0.3], [0.1 + 0.2], [0.5]])
-    assert hb.encode(hb.fit_bins(x), x).dtype == np.float32
-
-
 def test_traced_integers_that_float32_could_blur_are_refused():
     with pytest.raises(TypeError, match="traced int32"):
         jax.jit(hb.fit_bins)(np.int32([[20180103], [20180104]]))

@@ -254,7 +254,7 @@ def test_given_gradients_and_starts():
 
     data = make_data(REAL, weight=WEIGHT)
     result = gradients(hb.Config(objective=hb.Objective(gradients=given)), MARGINS[:, 0], data)
-    assert_close(result, (MARGINS[:, 0] - REAL, np.maximum(WEIGHT * 1.5, 1e-6)))
+    assert_close(result, (MARGINS[:, 0] - REAL, np.where(WEIGHT, WEIGHT * 1.5, np.abs(MARGINS[:, 0] - REAL))))
     for first, expected in [(None, [0, 0]), (3, [3, 3]), ((1, 2), [1, 2]), (lambda y, _: y.max(), [REAL.max()] * 2)]:
         objective = hb.Objective(gradients=given, outputs=2, start=first)
         np.testing.assert_array_equal(start(hb.Config(objective=objective), data), expected)

@@ -18,14 +18,6 @@ def _distinct(column: np.ndarray, weight: np.ndarray, missing: float | None) -> 
     return values, np.bincount(run, weight[present], len(values)).astype(np.int32)
 
 
-def _without_noise(values: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Merges values that only the rounding of float64 arithmetic tells apart, such as 0.3 and 0.1 + 0.2."""
-    with np.errstate(all="ignore"):
-        noise = (np.diff(values) <= 4 * np.spacing(np.abs(values[1:]))) & (np.abs(values[1:]) < 2.0**32)
-    starts = np.flatnonzero(np.concatenate([[True], ~noise]))
-    return values[starts], np.add.reduceat(weight, starts)
-
-
 def _meets_missing(narrowed: np.ndarray, missing: float | None) -> bool:
     return missing is not None and bool(np.any(narrowed == narrow(np.array(missing, np.float64))))
 
@@ -44,8 +36,6 @@ def cut_table(column: np.ndarray, weight: np.ndarray, missing: float | None, max
     onto one value.
     """
     values, weight = _distinct(column, weight, missing)
-    if values.dtype == np.float64 and len(values):
-        values, weight = _without_noise(values, weight)
     narrowed = narrow(values)
     blurred = _meets_missing(narrowed, missing)
     starts = np.flatnonzero(np.concatenate([[True], narrowed[1:] != narrowed[:-1]]))
