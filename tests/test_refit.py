@@ -177,7 +177,7 @@ def test_bad_input():
     model, config, hyper, x, y, _ = trained("poisson")
     for arguments, error, message in [
         ((x, y, config.replace(boosting="dart"), hyper), ValueError, "which trees each round dropped"),
-        ((x, y, hb.Config(), hyper), ValueError, "trained with objective='poisson'"),
+        ((x, y, hb.Config(), hyper), ValueError, "model has objective='poisson'"),
         ((x, y, config.replace(boosting="rf"), hyper), ValueError, "is not a random forest"),
         ((x, y, config.replace(monotone_constraints=[1]), hyper), ValueError, "1 entries, but model has 7"),
         ((x, y, config.replace(monotone_constraints=[1] * 7), hyper), ValueError, "which are categorical"),
