@@ -20,7 +20,9 @@ def search(
 
     small, parent, small_side = jnp.moveaxis(pairs, -1, 0)
     slots = jnp.where(
-        small_side[..., None] == np.int32([[[0, 1]]]), jnp.maximum(small, 0)[..., None], parent[..., None]
+        small_side[..., None] == np.arange(2, dtype=np.int32)[None, None],
+        jnp.maximum(small, 0)[..., None],
+        parent[..., None],
     )
     if alone:
         # The branch keeps this read out of the update, which XLA would otherwise make on a copy of the store.
