@@ -51,7 +51,7 @@ def test_other_rounds_and_settings_compile_no_new_loop(compiles):
     runs.fitted("regression")
     compiles.clear()
     model, history = runs.fit("regression", hyper=FREE, num_rounds=77, seed=3)
-    assert (model.num_rounds, len(history["rmse"]), compiles) == (77, 77, [])
+    assert (int(model.num_rounds), len(history["rmse"]), compiles) == (77, 77, [])
 
 
 def test_no_rounds_give_the_weighted_mean():
