@@ -31,7 +31,7 @@ def lower(platform, name="binary", function=hb.train_step, **settings):
 
 def kernels(text):
     calls = [line for line in text.splitlines() if "custom_call" in line and "triton" in line]
-    return sorted(re.search("|".join(KERNELS), call)[0] for call in calls)
+    return sorted(re.search("|".join([*KERNELS, "walk_forest"]), call)[0] for call in calls)
 
 
 @needs_kernels
@@ -63,6 +63,13 @@ def test_features_that_a_config_does_not_use_add_no_code():
     assert (plain["stablehlo.sort"], plain["stablehlo.while"]) == (0, 1)
     for settings in ({"monotone_constraints": [1] * 7}, {"sampling": "goss"}, {"boosting": "dart"}):
         assert operations(**settings).total() > plain.total()
+
+
+@needs_kernels
+@pytest.mark.parametrize("name", ["binary", "vector-leaves"])
+def test_prediction_lowers_for_cuda_with_its_kernel(name):
+    x = runs.table(5, 0)[0]
+    assert kernels(lower("cuda", name, lambda state, *_: hb.predict(state.model, x))) == ["walk_forest"]
 
 
 def test_xla_can_be_named_on_cuda():
