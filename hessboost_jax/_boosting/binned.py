@@ -11,7 +11,7 @@ from hessboost_jax._data.bins import Bins
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._trees import walk
 from hessboost_jax._trees.grower import Shape
-from hessboost_jax._trees.merge import Lookup
+from hessboost_jax._trees.merge import Lookup, real_levels
 from hessboost_jax._trees.model import Model
 from pallas_kernels.forest.xla import take
 from pallas_kernels.packing import pack_bits, read_field, unpack_bits, word_of
@@ -68,16 +68,11 @@ def is_walkable(model: Model, bins: Bins, lookup: Lookup) -> Array:
     if trees.categories is not None:
         assert lookup.bin_of_level is not None and model.levels is not None
         # Bin 0 holds the missing values, unknown levels, and the model's levels that the bins lack.
-        pooled = pack_bits((lookup.bin_of_level == 0) & _real_levels(model.levels))[_slots(bins)[trees.feature]]
+        pooled = pack_bits((lookup.bin_of_level == 0) & real_levels(model.levels))[_slots(bins)[trees.feature]]
         agree = (trees.categories & pooled == jnp.where(trees.missing_left[..., None], pooled, 0)).all(-1)
         whole = jnp.where(jnp.asarray(bins.layout.is_categorical)[trees.feature], agree, whole)
     unused = lax.broadcasted_iota(jnp.int32, whole.shape, 2) >= trees.num_leaves[..., None] - 1
     return (whole | unused).all()
-
-
-def _real_levels(levels: Array) -> Array:
-    """bool[categorical features, level numbers]: which are not padding."""
-    return jnp.pad(levels != keys.BEYOND, ((0, 0), (1, 0)), constant_values=True)
 
 
 def origin_sums(model: Model, first_walkable: Array, margin: Array | None, rows: int) -> Array:
@@ -100,7 +95,7 @@ def split_terms(shape: Shape, model: Model, bins: Bins, lookup: Lookup | None) -
         is_categorical, slot = jnp.asarray(bins.layout.is_categorical)[shape.feature], _slots(bins)[shape.feature]
         if lookup is not None and lookup.bin_of_level is not None:
             moved = jnp.take_along_axis(unpack_bits(categories), lookup.bin_of_level[slot], -1)
-            categories = pack_bits(moved & _real_levels(model.levels)[slot])
+            categories = pack_bits(moved & real_levels(model.levels)[slot])
         numeric &= ~is_categorical
     threshold = take(edges, shape.feature, jnp.clip((shape.cut >> 1) - 1, 0, edges.shape[1] - 1))
     return {"threshold": jnp.where(numeric, threshold, 0), "missing_left": shape.cut & 1 == 1, "categories": categories}

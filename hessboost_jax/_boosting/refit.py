@@ -11,8 +11,9 @@ from jax import Array, lax
 
 from hessboost_jax._arithmetic import floats
 from hessboost_jax._boosting import schedules
-from hessboost_jax._boosting.start import refuse_other_model
-from hessboost_jax._boosting.status import data_faults
+from hessboost_jax._boosting.fit import with_classes
+from hessboost_jax._boosting.start import check_signs, refuse_other_model
+from hessboost_jax._boosting.status import data_faults, unusable_rows
 from hessboost_jax._data import columns
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._data.schema import device_keys
@@ -63,28 +64,19 @@ def refit(
             "refit cannot go with boosting='dart', as a model does not record which trees each round dropped. With "
             "boosting='gbdt' it fits the same splits by plain boosting."
         )
-    if config.objective == "multiclass" and config.num_classes is None:
-        config = config.replace(num_classes=max(2, model.num_outputs))
-    _refuse_constraints(model, config)
+    check_signs(config, model.schema, "model")
     x = encode(model, X)
     # The objectives read only the labels' side of a data set, so this one has no bins.
     fields: dict[str, Any] = dict.fromkeys(("bins", "y", "weight", "offset", "margin", "queries"))
     data = Dataset(**fields, words=jnp.zeros((columns.count_rows(x), 0), jnp.int32), fingerprint=jnp.uint32(1))
     data = data.replace(y=y, weight=weight, group=group, offset=offset)
+    config = with_classes(config, data, model)
     task = resolve_task(config, data)
     check_labels(task, data)
     refuse_other_model(model, config, task.head, model.max_rounds)
     tables = schedules.tabulate(schedules.check_schedule(schedule), jnp.int32(0), max(model.max_rounds, 1))
     model = model.replace(head=task.head)
     return _refit(model, x, data, config, hyper, tables) if model.max_rounds else model
-
-
-def _refuse_constraints(model: Model, config: Config) -> None:
-    signs = config.monotone_constraints
-    if signs is not None and len(signs) != model.num_features:
-        raise ValueError(f"monotone_constraints has {len(signs)} entries, but model has {model.num_features} features.")
-    if signs is not None and (coded := [feature for feature in model.schema.categorical if signs[feature]]):
-        raise ValueError(f"monotone_constraints is not 0 for features {coded}, which are categorical.")
 
 
 def _settings(hyper: Hyper) -> tuple[Hyper, Array]:
@@ -104,11 +96,8 @@ def _without_junk(model: Model, task: Task, data: Dataset, hyper: Hyper) -> Data
     base = jnp.broadcast_to(floats.from_bits(model.base)[:, None], (model.num_outputs, data.num_rows))
     fixed, hyper = lax.stop_gradient((data, hyper))
     trial = task.gradients(with_offset(task.head, task.head.by_row(base), fixed), fixed, _settings(hyper)[0])
-    good = [jnp.isfinite(array) for array in jax.tree.leaves((data.y, data.offset, trial))]
-    if task.good_labels is not None:
-        good.append(task.good_labels(floats.as_float(data.y)))
     counts = data.row_weights > 0
-    kept = counts | jnp.stack([each.reshape(len(each), -1).all(1) for each in good]).all(0)
+    kept = counts | ~unusable_rows(task, data, *trial)
     source = jnp.where(kept, data.row_ids, jnp.argmax(counts))
     y, offset = jax.tree.map(lambda array: array[source], (data.y, data.offset))
     return dataclasses.replace(data, y=y, offset=offset, weight=jnp.where(kept, data.weight, 0))  # type: ignore[type-var]

@@ -15,13 +15,14 @@ from hessboost_jax._boosting.state import UNWATCHED, Best, State
 from hessboost_jax._boosting.status import MESSAGES, Fault, data_faults, flag, refuse_derivatives
 from hessboost_jax._data import columns
 from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._data.schema import Schema
 from hessboost_jax._objectives.links import Head
 from hessboost_jax._objectives.resolve import check_labels, resolve_task
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._trees import walk
 from hessboost_jax._trees.merge import Lookup, adopt
-from hessboost_jax._trees.model import Model, check_single, empty_model
+from hessboost_jax._trees.model import Model, check_single, empty_model, map_rounds
 
 MAX_ROUNDS = 1 << 24
 
@@ -75,12 +76,18 @@ def check_margin(name: str, margin: Array, head: Head) -> None:
         raise ValueError(f"{name} must have shape {head.shape(len(margin))}; got {margin.shape}.")
 
 
+def check_signs(config: Config, schema: Schema, owner: str) -> None:
+    """Raises unless the monotone constraints suit the features of `owner`."""
+    signs, features = config.monotone_constraints, schema.num_features
+    if signs is not None and len(signs) != features:
+        raise ValueError(f"monotone_constraints has {len(signs)} entries, but {owner} has {features} features.")
+    if signs is not None and (coded := [feature for feature in schema.categorical if signs[feature]]):
+        raise ValueError(f"monotone_constraints is not 0 for features {coded}, which are categorical.")
+
+
 def _refuse_unsuited(config: Config, data: Dataset) -> None:
-    layout, signs = data.bins.layout, config.monotone_constraints
-    if signs is not None and len(signs) != layout.num_features:
-        raise ValueError(f"monotone_constraints has {len(signs)} entries, but X has {layout.num_features} features.")
-    if signs is not None and (coded := [feature for feature in layout.categorical if signs[feature]]):
-        raise ValueError(f"monotone_constraints is not 0 for features {coded}, which are in categorical.")
+    layout = data.bins.layout
+    check_signs(config, data.bins.schema, "X")
     highest = max((index for each in config.interaction_constraints or () for index in each), default=0)
     if highest >= layout.num_features:
         raise ValueError(f"interaction_constraints names feature {highest}, but X has {layout.num_features} features.")
@@ -164,8 +171,7 @@ def _with_room(model: Model, rounds: int, leaves: int) -> Model:
         padding[0, 1], padding[2:3, 1] = max(0, rounds - len(array)), more
         return jnp.pad(array[:rounds], padding)
 
-    trees, values, rates = jax.tree.map(resize, (model.trees, model.leaves, model.rates))
-    return model.replace(trees=trees, leaves=values, rates=rates, num_rounds=jnp.minimum(model.num_rounds, rounds))
+    return map_rounds(resize, model).replace(num_rounds=jnp.minimum(model.num_rounds, rounds))
 
 
 @functools.partial(jax.jit, static_argnums=3)

@@ -65,11 +65,15 @@ def data_faults(task: Task | None, data: Dataset) -> Array:
         faults |= flag(Fault.WEIGHTS, ~((data.row_weights >= 0) & jnp.isfinite(data.weight)).all() | ~counted.any())
     if task is None:
         return faults
-    good = [jnp.isfinite(array) for array in jax.tree.leaves((data.y, data.offset))]
+    return faults | flag(Fault.LABELS, (unusable_rows(task, data) & counted).any())
+
+
+def unusable_rows(task: Task, data: Dataset, *others: Array) -> Array:
+    """bool[rows]: where a label does not suit the task, or a label, an offset or one of `others` is not finite."""
+    good = [jnp.isfinite(array) for array in jax.tree.leaves((data.y, data.offset, others))]
     if task.good_labels is not None:
         good.append(task.good_labels(floats.as_float(data.y)))
-    bad = jax.tree.reduce(jnp.logical_or, [~each.reshape(len(each), -1).all(1) for each in good])
-    return faults | flag(Fault.LABELS, (bad & counted).any())
+    return jax.tree.reduce(jnp.logical_or, [~each.reshape(len(each), -1).all(1) for each in good])
 
 
 def _rules(config: Config, hyper: Hyper) -> Iterator[tuple[Any, str]]:

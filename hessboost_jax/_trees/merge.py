@@ -134,6 +134,11 @@ def _unite_levels(old: Array, new: Array) -> Array:
     return old if np.array_equal(united, old) else jnp.asarray(united)
 
 
+def real_levels(levels: Array) -> Array:
+    """bool[categorical features, level numbers]: which are not padding."""
+    return jnp.pad(levels != keys.BEYOND, ((0, 0), (1, 0)), constant_values=True)
+
+
 @jax.jit
 def _numbers(levels: Array, within: Array) -> Array:
     """For each level number of `levels`, from 0, that level's number in `within`; 0 if it is not there."""
@@ -145,7 +150,7 @@ def _numbers(levels: Array, within: Array) -> Array:
 def _move_bits(categories: Array, feature: Array, slots: Array, old: Array, united: Array) -> Array:
     """Bit sets over the `united` levels. A level that `old` lacks takes bit 0, and padding is clear."""
     sources = _numbers(united, old).reshape(len(united), -1, 32)
-    real = jnp.pad(united != keys.BEYOND, ((0, 0), (1, 0)), constant_values=True).reshape(sources.shape)
+    real = real_levels(united).reshape(sources.shape)
     slot = slots[feature]
 
     def move(bit: Array, moved: Array) -> Array:
