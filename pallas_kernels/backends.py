@@ -1,6 +1,5 @@
 """Which implementation of each operation runs."""
 
-import dataclasses
 import functools
 import importlib
 import warnings
@@ -9,15 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
-from pallas_kernels import portable
+from pallas_kernels import cuda, native, portable
 from pallas_kernels.dispatch import Target
 
 if TYPE_CHECKING:
     from pallas_kernels.simt import Launcher
 
 BACKENDS = ("auto", "triton", "mosaic", "xla", "portable")
-_KERNEL_BACKENDS = {"triton": (8, "an Ampere"), "mosaic": (9, "a Hopper")}
-"""The oldest card for each, in the order that `auto` tries them."""
 _OPERATIONS = ("histogram", "split_search", "routing", "leaf_sums")
 
 
@@ -47,14 +44,6 @@ class Backend(NamedTuple):
         return portable.restricted(function) if self.name == "portable" else function
 
 
-def _cards() -> list[Any]:
-    """This machine's CUDA devices. It has none when lowering ahead of time for another."""
-    try:
-        return jax.local_devices(backend="cuda")
-    except RuntimeError:
-        return []
-
-
 def with_kernels(name: str, launch: "Launcher") -> Backend:
     """The kernels, run by `launch`."""
     histogram, search, routing, leaf_sums = (importlib.import_module(f"pallas_kernels.{op}.cuda") for op in _OPERATIONS)
@@ -71,17 +60,9 @@ def with_kernels(name: str, launch: "Launcher") -> Backend:
 
 
 def load(name: str, platform: str) -> Backend:
-    """The named backend. Pallas is imported only here."""
-    if name in _KERNEL_BACKENDS:
-        from pallas_kernels.simt import Launcher
-
-        launch = Launcher(importlib.import_module(f"pallas_kernels.simt.{name}").call)
-        if cards := _cards():
-            launch = dataclasses.replace(launch, processors=cards[0].core_count)
-            # Hopper lets a kernel declare more shared memory than the usual 48 KiB. Two such blocks fit a processor.
-            if all(card.compute_capability == "9.0" for card in cards):
-                launch = dataclasses.replace(launch, shared_bytes=112 << 10)
-        return with_kernels(name, launch)
+    """The named backend. Raises `cuda.Unavailable` if it has kernels that cannot run."""
+    if name in cuda.LOWERINGS:
+        return with_kernels(name, cuda.launcher(name))
     histogram, search, routing, leaf_sums = (importlib.import_module(f"pallas_kernels.{op}.xla") for op in _OPERATIONS)
     chunks = {"on_cpu": platform == "cpu" and name == "xla"}
     return Backend(
@@ -96,38 +77,41 @@ def load(name: str, platform: str) -> Backend:
     )
 
 
-def _obstacle(name: str) -> str | None:
-    """Why this backend's kernels cannot run on this machine's CUDA devices, if they cannot."""
-    if jax.__version_info__ < (0, 10):
-        return f"they need JAX 0.10 or newer, and this is {jax.__version__}"
-    generation, label = _KERNEL_BACKENDS[name]
-    for card in _cards():
-        if int(card.compute_capability.split(".")[0]) < generation:
-            return f"they need {label} card or newer, and this is a {card.device_kind}"
-    try:
-        importlib.import_module(f"pallas_kernels.simt.{name}")
-    except (ImportError, AttributeError) as error:
-        return f"JAX {jax.__version__} lacks the Pallas lowering that they use ({error})"
-    return None
+def _warn_of_xla(cause: str) -> None:
+    warnings.warn(f"hessboost_jax is on a slow path. {cause} backend='xla' takes this path in silence.", stacklevel=1)
+
+
+def _fastest(target: Target) -> Backend:
+    """What `auto` stands for. It never raises, and it warns if another JAX or device would be much faster."""
+    if target.platform in portable.METAL_PLATFORMS:
+        return load("portable", target.platform)
+    if target.exporting:
+        return load("xla", target.platform)
+    if target.platform == "cuda":
+        causes = []
+        for name in cuda.LOWERINGS:
+            try:
+                return load(name, target.platform)
+            except cuda.Unavailable as error:
+                causes.append(str(error))
+        _warn_of_xla(f"The GPU kernels cannot run: {'; '.join(dict.fromkeys(causes))}. {cuda.remedy()}")
+    elif target.platform != "cpu":
+        _warn_of_xla("This device has no kernels. An NVIDIA card, or the CPU, is likely to be faster.")
+    elif not native.is_supported():
+        _warn_of_xla(f"The CPU's fast loops do not run on JAX {jax.__version__}. Install '{native.REQUIREMENT}'.")
+    return load("xla", target.platform)
 
 
 def choose(name: str, target: Target) -> Backend:
     """The backend for `name` on this target. A named one runs or raises."""
-    if name == "portable" or (name == "auto" and target.platform in portable.METAL_PLATFORMS):
-        return load("portable", target.platform)
-    if name == "xla" or (name == "auto" and (target.platform != "cuda" or target.exporting)):
-        return load("xla", target.platform)
-    if target.platform != "cuda":
+    if name == "auto":
+        return _fastest(target)
+    if name in cuda.LOWERINGS and target.platform != "cuda":
         raise ValueError(
             f"backend={name!r} needs a CUDA device, but this call runs on platform {target.platform!r}. "
             "Use backend='auto' or 'xla'."
         )
-    if name != "auto":
-        if (obstacle := _obstacle(name)) is not None:
-            raise ValueError(f"backend={name!r} cannot run its kernels: {obstacle}. Use backend='auto' or 'xla'.")
+    try:
         return load(name, target.platform)
-    for each in _KERNEL_BACKENDS:
-        if _obstacle(each) is None:
-            return load(each, target.platform)
-    warnings.warn(f"Using XLA, which is much slower than the kernels: {_obstacle('triton')}.", stacklevel=1)
-    return load("xla", target.platform)
+    except cuda.Unavailable as error:
+        raise ValueError(f"backend={name!r} cannot run its kernels: {error}. Use backend='auto' or 'xla'.") from error

@@ -23,6 +23,7 @@ T = TypeVar("T")
 MANY_ROWS = 1 << 12
 """With fewer rows, compiling takes longer than running, and the shorter code is the better."""
 _VERSIONS = (0, 10), (0, 13)
+REQUIREMENT = "jax>={}.{},<{}.{}".format(*_VERSIONS[0], *_VERSIONS[1])
 
 
 def is_supported() -> bool:

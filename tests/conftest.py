@@ -58,10 +58,13 @@ def pytest_collection_modifyitems(config, items):
 )
 def backend(request):
     """Each implementation of the operations. With no GPU, the kernels run in an emulator."""
+    import cards
     import jax
 
     from pallas_kernels import backends
 
+    if request.param == "triton" and "triton" not in cards.LOWERINGS:
+        pytest.skip("this JAX has no Pallas Triton")
     if request.param != "emulated":
         return backends.load(request.param, jax.default_backend())
     if jax.default_backend() != "cpu" or jax.__version_info__ < (0, 10):

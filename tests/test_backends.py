@@ -1,53 +1,73 @@
 """The choice of backend, and the lowering for CUDA on a machine that need not have it."""
 
 import collections
-import contextlib
 import re
 import subprocess
 import sys
+import tomllib
+import warnings
+from pathlib import Path
 
+import cards
 import jax
 import pytest
 import runs
+from cards import kernels, needs_kernels
 
 import hessboost_jax as hb
 from hessboost_jax._trees import grower
 from hessboost_jax._trees.model import empty_model
-from pallas_kernels import backends
+from pallas_kernels import backends, cuda, native
+from pallas_kernels.dispatch import Target
 
-KERNELS = ["histogram", "route_rows", "search_splits", "settle_nodes", "sprout_nodes", "sum_leaves"]
-needs_kernels = pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="the kernels need JAX 0.10")
+KERNELS = ["choose_splits", "histogram", "route_rows", "search_splits", "settle_nodes", "sprout_nodes", "sum_leaves"]
+CUDA = Target("cuda")
 
 
-def lower(platform, name="binary", function=hb.train_step, **settings):
+def lower(platform, name="binary", function=hb.train_step, card="H100", **settings):
     data = runs.datasets(name)[0]
     config = runs.RUNS[name].config.replace(**settings)
     state = jax.eval_shape(lambda: hb.init(jax.random.key(0), config, data, 3))
-    card = contextlib.nullcontext()
-    if platform == "cuda" and jax.__version_info__ >= (0, 11):
-        device = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
-        card = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
-    with card:
-        return jax.jit(function).trace(state, data, hb.Hyper()).lower(lowering_platforms=(platform,)).as_text()
-
-
-def kernels(text):
-    """The kernels of a lowered program, but for the choice of feature, which not every plan has."""
-    calls = [line for line in text.splitlines() if "custom_call" in line and "triton" in line]
-    names = sorted(re.search("|".join([*KERNELS, "walk_forest", "choose_splits"]), call)[0] for call in calls)
-    return [name for name in names if name != "choose_splits"]
+    with cards.mocked(card):
+        # A new function, so that JAX does not reuse what it lowered for another card.
+        traced = jax.jit(lambda *args: function(*args)).trace(state, data, hb.Hyper())
+        return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
 @needs_kernels
-@pytest.mark.parametrize("name", ["binary", "multiclass-depthwise", "tweedie-packed", "gamma-exact"])
-def test_the_step_lowers_for_cuda_with_the_triton_kernels(name):
-    assert kernels(lower("cuda", name)) == KERNELS
+@pytest.mark.parametrize("lowering", cards.LOWERINGS)
+@pytest.mark.parametrize(
+    "name", runs.slow_but(["binary", "multiclass-depthwise", "tweedie-packed", "gamma-exact"], "binary")
+)
+def test_the_step_lowers_for_cuda_with_the_kernels(name, lowering):
+    assert kernels(lower("cuda", name, backend=lowering), lowering) == KERNELS
 
 
 @needs_kernels
-def test_the_step_lowers_for_cuda_with_the_mosaic_kernels():
-    text = lower("cuda", backend="mosaic")
-    assert (text.count("custom_call @mosaic_gpu"), kernels(text)) == (len(KERNELS) + 1, [])
+@pytest.mark.filterwarnings("error:hessboost_jax is on a slow path")
+@pytest.mark.parametrize("card", ["A100", "L4", "RTX 5090"])
+def test_auto_trains_and_predicts_with_kernels_on_each_kind_of_card(card):
+    def step_and_predict(*args):
+        return hb.predict(hb.train_step(*args)[0].model, runs.table(5, 0)[0])
+
+    # On these versions, Triton knows cards only by a list of names.
+    unlisted = card == "RTX 5090" and (0, 11) <= jax.__version_info__ < (0, 11, 2)
+    lowering = "mosaic" if unlisted else cards.LOWERINGS[0]
+    assert kernels(lower("cuda", function=step_and_predict, card=card), lowering) == [*KERNELS, "walk_forest"]
+
+
+@needs_kernels
+def test_mosaic_keeps_hopper_instructions_from_ampere():
+    def predict(state, *_):
+        return hb.predict(state.model, runs.table(5, 0)[0], backend="mosaic")
+
+    hopper_only = re.compile(r"mbarrier|elect\.sync")
+    assert hopper_only.search(lower("cuda", function=predict))
+    if jax.__version_info__ >= (0, 11):
+        assert not hopper_only.search(lower("cuda", function=predict, card="A100"))
+    else:
+        with pytest.raises(ValueError, match=r"mosaic needs JAX 0\.11 or newer on a NVIDIA A100"):
+            lower("cuda", function=predict, card="A100")
 
 
 @needs_kernels
@@ -59,7 +79,7 @@ def test_members_of_a_sweep_share_each_kernel_call():
 
     text = lower("cuda", function=sweep)
     assert kernels(text) == KERNELS
-    histogram = next(line for line in text.splitlines() if "custom_call" in line and "histogram" in line)
+    histogram = next(line for line in text.splitlines() if kernels(line) == ["histogram"])
     assert f"tensor<{runs.ROWS}x4xi32>, tensor<5x1x{runs.ROWS}x2xi32>" in histogram
 
 
@@ -114,13 +134,65 @@ def test_a_named_backend_runs_or_raises():
 
 
 @pytest.mark.core
-def test_auto_warns_where_the_kernels_cannot_run(monkeypatch):
+def test_auto_warns_of_a_jax_that_is_too_old(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 5, 0))
-    target = backends.Target("cuda")
-    with pytest.warns(UserWarning, match="need JAX 0.10"):
-        assert backends.choose("auto", target).name == "xla"
+    with pytest.warns(UserWarning, match=r"need JAX 0\.10.* Install 'jax\[cuda13\]>=0\.10"):
+        assert backends.choose("auto", CUDA).name == "xla"
     with pytest.raises(ValueError, match=r"need JAX 0\.10"):
-        backends.choose("triton", target)
+        backends.choose("triton", CUDA)
+
+
+@needs_kernels
+def test_auto_warns_of_a_card_that_is_too_old():
+    with cards.mocked("T4"), pytest.warns(UserWarning, match="this is a Tesla T4. Use a newer card, or the CPU"):
+        assert backends.choose("auto", CUDA).name == "xla"
+
+
+@needs_kernels
+def test_auto_passes_over_a_lowering_that_fails_on_the_card():
+    def fail(names):
+        def run(lowered, card):
+            if any(name in lowered.as_text() for name in names):
+                raise RuntimeError("CUDA_ERROR_INVALID_PTX\nand many more lines")
+
+        return run
+
+    with cards.mocked("H100", fail(["gpu.triton"])), warnings.catch_warnings(action="error", category=UserWarning):
+        assert backends.choose("auto", CUDA).name == "mosaic"
+    with cards.mocked("H100", fail(["gpu.triton", "mosaic_gpu"])):
+        with pytest.warns(UserWarning, match=r"mosaic fails .*\(RuntimeError: CUDA_ERROR_INVALID_PTX\)\. Install"):
+            assert backends.choose("auto", CUDA).name == "xla"
+        with pytest.raises(ValueError, match="CUDA_ERROR_INVALID_PTX"):
+            backends.choose("mosaic", CUDA)
+
+
+def test_the_probe_tells_a_right_result_from_a_wrong_one(backend):
+    if backend.launch is None:
+        pytest.skip("only kernels are probed")
+    from pallas_kernels.simt import probe
+
+    totals = jax.ShapeDtypeStruct((1024,), "int32")
+    probe.run(jax.jit(probe.count_odd_threads, static_argnums=0).lower(backend.launch, totals), jax.devices()[0])
+    with pytest.raises(RuntimeError, match="wrong result"):
+        probe.run(jax.jit(lambda x: x + 1).lower(totals), jax.devices()[0])
+
+
+@pytest.mark.core
+def test_auto_warns_of_other_slow_paths_unless_xla_is_named(monkeypatch):
+    monkeypatch.setattr(native, "is_supported", lambda: False)
+    for platform, cause in (("cpu", r"Install 'jax>=0\.10,<0\.13'"), ("other", "has no kernels")):
+        with pytest.warns(UserWarning, match=cause):
+            assert backends.choose("auto", Target(platform)).name == "xla"
+        with warnings.catch_warnings(action="error"):
+            backends.choose("xla", Target(platform))
+            backends.choose("auto", Target(platform, exporting=True))
+
+
+def test_the_cuda_extras_and_the_remedy_name_the_same_versions():
+    extras = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    assert [*extras["cuda"], *extras["cuda12"]] == [f"jax[cuda{major}]{cuda.REQUIREMENT}" for major in (13, 12)]
 
 
 @pytest.mark.core

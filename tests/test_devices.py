@@ -59,7 +59,7 @@ def test_each_backend_on_cuda(backend, name):
         model = hb.fit(x, y, config, runs.SAMPLED, num_rounds=20, **columns)
         return model, hb.predict(model, x, backend=backend)
 
-    runs.assert_same_bytes(run(backend), run("triton"))
+    runs.assert_same_bytes(run(backend), run("auto"))
 
 
 def test_a_sweep_with_early_stopping():

@@ -3,6 +3,7 @@
 import pathlib
 import re
 
+import cards
 import jax
 import numpy as np
 import pytest
@@ -59,7 +60,7 @@ def test_the_gradient_in_the_leaves_counts_each_row_once(explicit):
     assert_same_bytes(gradient(MODEL.leaves, x), gradient(MODEL.leaves, X))  # Counts, which floats sum exactly.
 
 
-@pytest.mark.skipif(jax.__version_info__[:2] != (0, 10), reason="older JAX has no kernels, and newer asks for a card")
+@cards.needs_kernels
 @pytest.mark.parametrize("explicit", [False, True])
 def test_the_cuda_kernel_gets_one_devices_rows(explicit):
     traced = jax.jit(hb.predict).trace(MODEL, divided(4, explicit=explicit))
@@ -81,11 +82,11 @@ def test_calls_for_one_device_take_what_lies_on_a_mesh():
     assert_same_bytes(hb.dataset(hb.fit_bins(spread[0]), *spread), hb.dataset(hb.fit_bins(x), x, y))
 
 
-@pytest.mark.skipif(jax.__version_info__[:2] != (0, 10), reason="older JAX has no kernels, and newer asks for a card")
+@cards.needs_kernels
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 def test_unsharded_training_lowers_under_a_mesh(platform):
     data = runs.datasets("regression")[0]
     with jax.set_mesh(mesh(4, explicit=True)):
         state = runs.start("regression", data)
         text = jax.jit(hb.train_step).trace(state, data, hb.Hyper()).lower(lowering_platforms=(platform,)).as_text()
-    assert ("triton" in text) == (platform == "cuda")
+    assert ("histogram" in cards.kernels(text)) == (platform == "cuda")

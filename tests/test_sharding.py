@@ -4,6 +4,7 @@ import functools
 import math
 import re
 
+import cards
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -94,14 +95,14 @@ def lowered_for_cuda(rows):
     return jax.jit(hb.train_step).trace(state, data, hb.Hyper()).lower(lowering_platforms=("cuda",)).as_text()
 
 
-@pytest.mark.skipif(jax.__version_info__[:2] != (0, 10), reason="older JAX has no kernels, and newer asks for a card")
+@cards.needs_kernels
 def test_the_step_lowers_for_cuda_and_exchanges_the_same_integers_for_any_number_of_rows():
     def exchanged(text):
         assert not re.search(r"all_gather|all_to_all|collective_permute|reduce_scatter", text)
         return re.findall(r'stablehlo\.all_reduce".*?\}\) : \((.*?)\)', text, re.DOTALL)
 
     text = lowered_for_cuda(ROWS)
-    assert any("triton" in line and "histogram" in line for line in text.splitlines() if "custom_call" in line)
+    assert "histogram" in cards.kernels(text)
     assert exchanged(text) == exchanged(lowered_for_cuda(700))
     assert {shape[-4:] for shape in exchanged(text)} == {"i32>"}
 

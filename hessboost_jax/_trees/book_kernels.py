@@ -13,9 +13,8 @@ from hessboost_jax._trees.gain import Rule
 from hessboost_jax._trees.nodes import Nodes
 from hessboost_jax._trees.order import OUT
 from hessboost_jax._trees.plan import Limits, Plan
-from pallas_kernels.packing import round_up
 from pallas_kernels.routing import Wave
-from pallas_kernels.simt import Launcher, teamwork, thread
+from pallas_kernels.simt import Launcher, block_size, teamwork, thread
 from pallas_kernels.simt.thread import Memory
 
 MAX_LEAVES = 1024
@@ -69,7 +68,7 @@ def sprout(launch: Launcher, plan: Plan, book: Book, limits: Limits, listed: Arr
     rules = jax.ShapeDtypeStruct((members, width, 2, len(Rule._fields)), jnp.float32)
     result = Sprouts._make([_integers(members, plan.width, 2, _FIELDS), *[_integers(members, width, 3)] * 2, rules])
     reads = book._replace(table=None, rank=None, child=None), Features.of(plan), limits.rule, (listed, rows)  # type: ignore[arg-type]
-    return launch(sprout_nodes, (members,), round_up(plan.width, 128), reads=reads, makes=[result])[0]
+    return launch(sprout_nodes, (members,), block_size(plan.width), reads=reads, makes=[result])[0]
 
 
 def _ranks_by_gain(plan: Plan, threads: int, book: Any, old: Array, known: Array, gain: Array, parent: Array) -> Array:
@@ -142,7 +141,7 @@ def _record(plan: Plan, threads: int, book: Any, fresh: Any, best: Any, first: A
 
 def settle(launch: Launcher, plan: Plan, book: Book, limits: Limits, fresh: Array, best: Choice) -> tuple[Book, Wave]:
     """A thread takes a fresh node, then a rank, then a place in the next wave."""
-    threads = max(round_up(max(plan.leaves, 2 * plan.width), 128), 0 if plan.depthwise else 8 * plan.width)
+    threads = block_size(max(plan.leaves, (2 if plan.depthwise else 8) * plan.width))
 
     def settle_nodes(features: Features, bounds: Any, fresh: Memory, best: Any, book: Any, wave: Any) -> None:
         member, own, chosen = thread.block(0), thread.number(), thread.shared(threads, 2)

@@ -53,10 +53,10 @@ def _compact(trees: Tree, values: Array, is_categorical: np.ndarray) -> tuple[Ar
 def _share_memory(launch: Launcher, rows: int, features: int, size: int) -> tuple[int, bool, bool]:
     """A block's threads, and whether their rows, and the trees that they are walking, are kept in shared memory."""
     row_bytes, tree_bytes = 4 * features, 8 * size * _TREES_AT_ONCE
-    for threads in (768, 512):
+    for threads in (1024, 512):
         # Copying the trees pays when many threads use them.
         fits = threads * row_bytes + tree_bytes <= launch.shared_bytes
-        if fits and size <= 2 * threads and rows >= threads * launch.processors:
+        if fits and size <= 3 * threads and rows >= threads * launch.processors:
             return threads, True, True
     return 256, 256 * row_bytes <= min(launch.shared_bytes, 64 << 10), False
 

@@ -15,6 +15,14 @@ from jax import Array
 
 from pallas_kernels.simt.thread import Memory, Space
 
+BLOCK_SIZES = (128, 256, 512, 1024)
+"""Mosaic counts threads in groups of 128, and Triton takes only a power of two of warps."""
+
+
+def block_size(threads: int) -> int:
+    """The smallest block with at least this many threads."""
+    return next(size for size in BLOCK_SIZES if size >= threads)
+
 
 @dataclasses.dataclass(frozen=True)
 class Program:
@@ -24,6 +32,7 @@ class Program:
     jaxpr: Any
     grid: tuple[int, int, int]
     threads: int
+    arrays: int
     reads: int
     made: tuple[jax.ShapeDtypeStruct, ...]
 
@@ -54,9 +63,11 @@ class Launcher:
     ) -> tuple[Any, ...]:
         """Runs `kernel(*reads, *updates, *makes)` in each thread, with a `Memory` for each array of these pytrees.
 
-        `threads` is a multiple of 128. Only the first axis of `grid` may pass 65,535. `makes` holds shapes and types.
-        Returns `(*updates, *makes)`.
+        `threads` is one of `BLOCK_SIZES`. Only the first axis of `grid` may pass 65,535. `makes` holds shapes and
+        types. Returns `(*updates, *makes)`.
         """
+        if threads not in BLOCK_SIZES:
+            raise ValueError(f"A block has {', '.join(map(str, BLOCK_SIZES))} threads; got {threads}.")
         arrays, structure = jax.tree.flatten((*reads, *updates, *makes))
         read, given = len(jax.tree.leaves(reads)), len(jax.tree.leaves((reads, updates)))
         memories = [
@@ -67,5 +78,7 @@ class Launcher:
             jaxpr = jax.make_jaxpr(lambda: kernel(*jax.tree.unflatten(structure, memories)))()
         x, y, z = (*grid, 1, 1)[:3]
         made = tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays[given:])
-        results = self.call(Program(kernel.__name__, jaxpr, (x, y, z), threads, read, made), arrays[:given])
+        results = self.call(
+            Program(kernel.__name__, jaxpr, (x, y, z), threads, len(arrays), read, made), arrays[:given]
+        )
         return jax.tree.unflatten(jax.tree.structure((*updates, *makes)), results)

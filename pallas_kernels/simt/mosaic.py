@@ -40,7 +40,7 @@ def _lower(_: Any, *refs: Any, text: str, reads: int) -> list[Any]:
 
 def call(program: Program, arrays: Sequence[Array]) -> Sequence[Array]:
     """See `Launcher`."""
-    text = ptx.write(program.jaxpr, len(arrays) + len(program.made), 0)
+    text = ptx.write(program, 0)
 
     def kernel(*refs: Any) -> None:
         _assembly.bind(*refs, text=text, reads=program.reads)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Literal
 
+from pallas_kernels.simt import Program
 from pallas_kernels.simt.thread import Space
 
 _TYPES = {np.dtype("int32"): "s32", np.dtype("uint32"): "u32", np.dtype("float32"): "f32", np.dtype(bool): "pred"}
@@ -230,15 +231,16 @@ class _Writer:
         return values if has_results else []
 
 
-def write(jaxpr: Any, arrays: int, first_operand: int) -> str:
+def write(program: Program, first_operand: int) -> str:
     """An inline assembly block whose operands from `first_operand` on are the 64-bit addresses of the arrays."""
     writer = _Writer()
-    writer.jaxpr(jaxpr, [])
+    writer.jaxpr(program.jaxpr, [])
     kinds = {"r": "b32", "p": "pred", "a": "b64"}
     prelude = [
+        f"// {program.name}",
         *(f".reg .{kind} {name}<{writer.counts[name] + 1}>;" for name, kind in kinds.items()),
-        f".reg .b64 base<{arrays}>;",
-        *(f"mov.b64 base{number}, ${first_operand + number};" for number in range(arrays)),
+        f".reg .b64 base<{program.arrays}>;",
+        *(f"mov.b64 base{number}, ${first_operand + number};" for number in range(program.arrays)),
     ]
     if writer.shared:
         prelude += [

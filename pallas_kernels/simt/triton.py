@@ -47,7 +47,7 @@ def _lower(_: Any, *refs: Any, text: str) -> list[Any]:
 def call(program: Program, arrays: Sequence[Array]) -> Sequence[Array]:
     """See `Launcher`."""
     updated = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays[program.reads :]]
-    text = ptx.write(program.jaxpr, len(arrays) + len(program.made), 1)
+    text = ptx.write(program, 1)
 
     def kernel(*refs: Any) -> None:
         _assembly.bind(*refs[: program.reads], *refs[len(arrays) :], text=text)

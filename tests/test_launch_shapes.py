@@ -1,0 +1,158 @@
+"""Every kernel, in every shape that it can be launched in, lowers and assembles. No GPU is needed."""
+
+import functools
+import importlib.metadata
+import re
+import subprocess
+import sys
+import types
+
+import cards
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import hessboost_jax as hb
+from hessboost_jax._data.layout import Layout
+from hessboost_jax._settings.hyper import on_device
+from hessboost_jax._trees.grower import Seedling, grow_with
+from hessboost_jax._trees.plan import Plan, limits_for
+from hessboost_jax._trees.quantise import Precision, quantise
+from hessboost_jax._trees.waves import Binned
+from pallas_kernels import backends, cuda
+
+pytestmark = cards.needs_kernels
+USUAL, HOPPER = 48 << 10, 112 << 10
+NARROW, MIXED = Layout((256,) * 28), Layout((256, 1024, 32), categorical=(2,))
+MANY = 10_000_000
+TREES = {
+    USUAL: [
+        (2000, NARROW, {"max_leaves": 15}),
+        (MANY, NARROW, {"max_leaves": 63, "precision": "packed"}),
+        (2000, MIXED, {"max_leaves": 600, "monotone_constraints": (1, 0, 0)}),
+        (MANY, MIXED, {"max_leaves": 20_000, "precision": "exact"}),
+        *((2000, NARROW, {"growth": "depthwise", "max_depth": depth}) for depth in (6, 8, 9, 10)),
+        (2000, NARROW, {"max_leaves": 255}),
+    ],
+    HOPPER: [(MANY, NARROW, {"max_leaves": 255})],
+}
+"""Rows, columns and settings, by a block's shared memory. They take both sides of each choice that a kernel makes."""
+FORESTS = {
+    USUAL: [(MANY, 8, 31, False), (MANY, 20, 31, True), (100, 28, 31, True), (100, 500, 31, False)],
+    HOPPER: [(MANY, 20, 255, True), (MANY, 28, 255, False), (100, 60, 31, False)],
+}
+"""Rows, features, leaves, and whether a feature is categorical."""
+THREADS = {
+    "choose_splits": {128},
+    "histogram": {512, 1024},
+    "route_rows": {512},
+    "search_splits": {256},
+    "settle_nodes": {128, 256, 512, 1024},
+    "sprout_nodes": {128, 256},
+    "sum_leaves": {1024},
+    "walk_forest": {256, 512, 1024},
+}
+
+
+def grow(backend, rows, layout, settings):
+    config = hb.Config(**settings)
+    precision = Precision(config.precision, rows, config.packed_levels * (config.precision == "packed"))
+    plan = Plan(config, layout, precision, width=Plan(config, layout, precision).parallel_width)
+    grad, words = jnp.zeros((1, rows)), jnp.zeros((rows, layout.packing.words), jnp.int32)
+    integers = quantise(grad, grad, jnp.int32(rows), grad.astype(jnp.uint32), precision)
+    limits = limits_for(plan, on_device(hb.Hyper())[0], integers, jnp.uint32(0))
+    seedling = Seedling(integers.values, jnp.ones(rows, bool), grad, grad, integers.powers, limits)
+    binned = Binned(words, layout.packing.by_column(words), jnp.ones(1, jnp.int32) if layout.categorical else None)
+    grow_with(plan, backend, binned, jax.tree.map(lambda x: x[None], seedling))
+
+
+def predict(backend, rows, features, leaves, categorical):
+    from pallas_kernels.forest import cuda as forest
+
+    splits = jnp.zeros((9, 1, leaves - 1), jnp.int32)
+    sets = splits[..., None] if categorical else None
+    fields = dict.fromkeys(("feature", "threshold", "left", "right"), splits)
+    trees = types.SimpleNamespace(**fields, missing_left=splits > 0, categories=sets, depth=splits[..., 0])
+    values, keys = jnp.zeros((9, 1, leaves, 1)), jnp.zeros((rows, features), jnp.int32)
+    is_categorical = np.arange(features) < categorical
+    forest.add_rounds(backend.launch, trees, values, keys, is_categorical, jnp.zeros(1), jnp.int32(0), jnp.int32(9))
+
+
+@functools.cache
+def launches(shared_bytes):
+    """Each distinct (program, shapes of its arrays), by its PTX."""
+    from pallas_kernels.simt import Launcher, ptx
+
+    found = {}
+
+    def record(program, arrays):
+        shapes = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
+        text = ptx.write(program, 0)
+        # Programs that differ only in their constants have the same shape.
+        found.setdefault((program.threads, re.sub(r"-?\d+", "", text)), (program, shapes, text))
+        return [jnp.zeros(each.shape, each.dtype) for each in (*shapes[program.reads :], *program.made)]
+
+    backend = backends.with_kernels("recorded", Launcher(record, shared_bytes=shared_bytes))
+    for function, cases in ((grow, TREES), (predict, FORESTS)):
+        for case in cases[shared_bytes]:
+            jax.eval_shape(functools.partial(function, backend, *case))
+    return list(found.values())
+
+
+def test_the_cases_reach_every_block_size():
+    threads = {}
+    for program, *_ in launches(USUAL) + launches(HOPPER):
+        threads.setdefault(program.name, set()).add(program.threads)
+    assert threads == THREADS
+
+
+def test_no_other_block_size_can_be_launched():
+    from pallas_kernels.simt import Launcher
+
+    with pytest.raises(ValueError, match="got 768"):
+        Launcher(None)(lambda: None, (1,), 768)
+
+
+@pytest.mark.parametrize("lowering", cards.LOWERINGS)
+def test_each_launch_lowers(lowering):
+    with cards.mocked("H100"):
+        call = cuda.launcher(lowering).call
+        for program, shapes, _ in launches(USUAL) + launches(HOPPER):
+            lowered = jax.jit(functools.partial(call, program)).trace(shapes).lower(lowering_platforms=("cuda",))
+            assert cards.kernels(lowered.as_text(), lowering) == [program.name]
+
+
+def entry(number, program, _, text):
+    """The program's block of PTX as a whole kernel."""
+    operands = range(program.arrays)
+    lines = [
+        f".visible .entry {program.name}_{number}({', '.join(f'.param .u64 array{k}' for k in operands)})",
+        f".reqntid {program.threads}\n{{\n.reg .b64 operand<{len(operands)}>;",
+        *(f"ld.param.u64 operand{k}, [array{k}];" for k in operands),
+        text.replace("$", "operand"),
+        "ret;\n}",
+    ]
+    return "\n".join(lines)
+
+
+def assemble(target, shared_bytes, folder):
+    ptxas = next(file for file in importlib.metadata.files("nvidia-cuda-nvcc") if file.name == "ptxas").locate()
+    entries = [entry(number, *launch) for number, launch in enumerate(launches(shared_bytes))]
+    (folder / "kernels.ptx").write_text("\n".join([f".version 8.7\n.target {target}\n.address_size 64", *entries]))
+    command = [ptxas, "--gpu-name", target, "--opt-level", "1", "kernels.ptx"]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the tests install NVIDIA's assembler only on Linux")
+@pytest.mark.parametrize(
+    ("target", "shared_bytes", "error"),
+    [
+        *((f"sm_{capability}", USUAL, "") for capability in (80, 89, 90, 120)),
+        ("sm_90a", HOPPER, ""),
+        ("sm_80", HOPPER, "too much shared data"),
+    ],
+)
+def test_each_launch_assembles_for_the_cards_that_can_get_it(target, shared_bytes, error, tmp_path):
+    result = assemble(target, shared_bytes, tmp_path)
+    assert (result.returncode != 0) == bool(error) and error in result.stderr, result.stderr
