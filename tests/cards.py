@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib
 import re
 from unittest import mock
 
@@ -49,8 +48,10 @@ def mocked(name, run_probe=lambda lowered, card: None):
     }
     caches = [cuda._probed]
     if "triton" in LOWERINGS and jax.__version_info__ >= (0, 11):
-        patches["jax._src.pallas.triton.gpu_info.pxla"] = mock.Mock(get_default_device=lambda: card)
-        caches.append(importlib.import_module("jax._src.pallas.triton.gpu_info").get_gpu_info)
+        from jax._src.pallas.triton.pallas_call_registration import gpu_info_lib
+
+        patches[f"{gpu_info_lib.__name__}.pxla"] = mock.Mock(get_default_device=lambda: card)
+        caches.append(gpu_info_lib.get_gpu_info)
     with contextlib.ExitStack() as stack:
         for target, value in patches.items():
             stack.enter_context(mock.patch(target, value))
