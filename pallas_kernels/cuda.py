@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 LOWERINGS = ("triton", "mosaic")
 """In the order that `auto` tries them."""
-REQUIREMENT = ">=0.10,<=0.12.2"
+REQUIREMENT = ">=0.10.1,<=0.12.2"
 """The versions of JAX on which every kernel is known to lower, as in the CUDA extras."""
 _AMPERE, _HOPPER = (8, 0), (9, 0)
 _HOPPER_SHARED_BYTES = 112 << 10
