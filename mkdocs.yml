@@ -19,12 +19,14 @@ nav:
       - scikit-learn.md
       - explaining.md
   - Devices:
+      - gpus.md
       - many-devices.md
       - metal.md
       - precision.md
       - start-up.md
   - Reference:
       - api.md
+      - upgrading.md
       - file-format.md
       - benchmarks.md
       - architecture.md

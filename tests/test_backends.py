@@ -20,6 +20,7 @@ from hessboost_jax._trees.model import empty_model
 from pallas_kernels import backends, cuda, native
 from pallas_kernels.dispatch import Target
 
+pytestmark = pytest.mark.backends
 KERNELS = ["choose_splits", "histogram", "route_rows", "search_splits", "settle_nodes", "sprout_nodes", "sum_leaves"]
 CUDA = Target("cuda")
 

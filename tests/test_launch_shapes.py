@@ -22,7 +22,7 @@ from hessboost_jax._trees.quantise import Precision, quantise
 from hessboost_jax._trees.waves import Binned
 from pallas_kernels import backends, cuda
 
-pytestmark = cards.needs_kernels
+pytestmark = [cards.needs_kernels, pytest.mark.backends]
 USUAL, HOPPER = 48 << 10, 112 << 10
 NARROW, MIXED = Layout((256,) * 28), Layout((256, 1024, 32), categorical=(2,))
 MANY = 10_000_000
