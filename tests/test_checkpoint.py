@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import os
 import shutil
 import sys
 import types
@@ -182,11 +183,134 @@ def test_a_damaged_checkpoint_never_pushes_out_a_whole_one(folder, rounds_asked)
     assert names(folder) == ["checkpoint-000001", "checkpoint-000004", "checkpoint-notes"]
 
 
-def test_with_none_whole_the_run_starts_afresh(folder):
+def test_with_none_whole_the_run_starts_afresh_and_keeps_what_it_cannot_tell_for_its_own(folder):
     for path in folder.glob("*/manifest.json"):
         path.write_text("[]")
+    before = contents(folder)
     with pytest.warns(UserWarning, match="starts afresh"):
         assert_same_bytes(fit(folder, num_rounds=4), unbroken(num_rounds=4))
+    assert before.items() < contents(folder).items()
+
+
+def contents(folder):
+    """Every file's bytes, every link's target, and None for every folder."""
+    return {
+        path.relative_to(folder): path.readlink()
+        if path.is_symlink()
+        else path.read_bytes()
+        if path.is_file()
+        else None
+        for path in folder.rglob("*")
+    }
+
+
+def test_nothing_is_removed_for_its_name(folder, rounds_asked):
+    for name in (
+        "checkpoint-100000.old/model.safetensors",
+        "checkpoint-000003.partial/model.safetensors",
+        "checkpoint-000004.old/manifest.json",
+        "checkpoint-000005",
+        "checkpoint-000500/notes.txt",
+        "checkpoint-000600/manifest.json",
+        "checkpoint-000600/arrays/weights",
+    ):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("{}")
+    for name in ("checkpoint-000700.old", "checkpoint-000800.partial"):
+        (folder / name).mkdir()
+    (folder / "checkpoint-000006").symlink_to("nowhere")
+    hb.save(unbroken(num_rounds=4)[0], folder / "checkpoint-000500" / "model.hb")
+    theirs = {path: value for path, value in contents(folder).items() if path.parts[0] > "checkpoint-000002"}
+    rounds_asked.clear()
+    fit(hb.Checkpoint(folder, keep=1), num_rounds=5)
+    assert sum(rounds_asked) == 1
+    assert {path: value for path, value in contents(folder).items() if path.parts[0] != "checkpoint-000007"} == theirs
+    assert hb.load(folder / "checkpoint-000007" / "model.hb").num_rounds == 5
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "arrays/notes.txt", "model.hb"])
+def test_a_checkpoint_that_the_user_saved_something_in_stays(folder, name):
+    hb.save(unbroken(num_rounds=4)[0], folder / "checkpoint-000001" / name)
+    before = contents(folder / "checkpoint-000001")
+    fit(hb.Checkpoint(folder, keep=1), num_rounds=5)
+    assert names(folder) == ["checkpoint-000001", "checkpoint-000003"]
+    assert contents(folder / "checkpoint-000001") == before
+
+
+def test_another_runs_damaged_checkpoints_are_refused_and_kept(folder):
+    for path in folder.glob("*/arrays/_METADATA"):
+        path.unlink()
+    before, data = contents(folder), runs.datasets("regression")[0]
+    with pytest.raises(ValueError, match="another run: seed differs"):
+        fit(folder, seed=1)
+    with pytest.raises(ValueError, match=r"another run: hyper\.learning_rate"):
+        hb.Checkpoint(folder).save(runs.start("regression", data), data, HASTY.replace(learning_rate=0.1))
+    assert contents(folder) == before
+
+
+def test_another_runs_older_and_unfinished_checkpoints_stay(folder, tmp_path):
+    fit(other := tmp_path / "other", num_rounds=1, seed=1)
+    theirs = ["checkpoint-000000", "checkpoint-000001.old", "checkpoint-000002.partial"]
+    for name in theirs:
+        shutil.copytree(other / "checkpoint-000001", folder / name)
+    with pytest.warns(UserWarning, match="half-written"):
+        fit(hb.Checkpoint(folder, keep=1), num_rounds=5)
+    assert all(contents(folder / name) == contents(other / "checkpoint-000001") for name in theirs)
+    assert "checkpoint-000002" not in names(folder)
+
+
+def test_what_a_kill_left_is_removed_by_that_run_alone(folder, tmp_path, monkeypatch):
+    def copy_and_save(model, path):
+        shutil.copytree(path.parent, tmp_path / "torn", dirs_exist_ok=True)
+        hb.save(model, path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("hessboost_jax._formats.native.save", copy_and_save)
+        fit(tmp_path / "same", num_rounds=1)
+    (folder / "checkpoint-000001").rename(folder / "checkpoint-000001.old")
+    shutil.rmtree(folder / "checkpoint-000001.old" / "arrays")
+    for place in (folder, tmp_path / "other"):
+        shutil.copytree(tmp_path / "torn", place / "checkpoint-000003.partial")
+    with pytest.warns(UserWarning, match="half-written"):
+        fit(folder, num_rounds=5)
+    assert names(folder) == ["checkpoint-000002", "checkpoint-000004"]
+    with pytest.warns(UserWarning, match="half-written"):
+        fit(tmp_path / "other", num_rounds=1, seed=1)
+    assert names(tmp_path / "other") == ["checkpoint-000003.partial", "checkpoint-000004"]
+
+
+def protect(folder, monkeypatch):
+    """Makes `folder` read-only in the eyes of `os.access`. File modes would not bind the superuser."""
+    access = os.access
+    monkeypatch.setattr(
+        os, "access", lambda path, mode: access(path, mode) and not (mode & os.W_OK and Path(path) == folder)
+    )
+
+
+def test_a_finished_run_in_a_read_only_folder_gives_its_result(folder, tmp_path, rounds_asked, monkeypatch):
+    fit(stopped := tmp_path / "stopped")
+    expected, before = (unbroken(num_rounds=4), unbroken()), contents(tmp_path)
+    protect(folder, monkeypatch), protect(stopped, monkeypatch), rounds_asked.clear()
+    assert_same_bytes((fit(folder, num_rounds=4), fit(stopped)), expected)
+    with pytest.raises(PermissionError, match="Cannot write checkpoints"):
+        fit(folder, num_rounds=5)
+    assert rounds_asked == [] and contents(tmp_path) == before
+
+
+def test_a_read_only_checkpoint_stays(folder, monkeypatch):
+    protect(folder / "checkpoint-000001", monkeypatch)
+    fit(hb.Checkpoint(folder, keep=1), num_rounds=5)
+    assert saved_rounds(folder) == [2, 5]
+
+
+def test_a_linked_checkpoint_resumes_and_stays_without_a_warning(folder, tmp_path, rounds_asked):
+    expected, before = unbroken(num_rounds=7), contents(folder)
+    (linked := tmp_path / "linked").mkdir()
+    (linked / "checkpoint-000002").symlink_to(folder / "checkpoint-000002")
+    rounds_asked.clear()
+    assert_same_bytes(fit(hb.Checkpoint(linked, every=1, keep=1), num_rounds=7), expected)
+    assert sum(rounds_asked) == 3
+    assert names(linked) == ["checkpoint-000002", "checkpoint-000005"] and contents(folder) == before
 
 
 def rewrite(folder, change):

@@ -76,4 +76,5 @@ def test_a_run_survives_ctrl_c_and_being_killed(tmp_path):
         warnings.filterwarnings("ignore", "The checkpoint .* is half-written. Going on from")
         warnings.filterwarnings("error", "The checkpoint .*(damaged|afresh)")
         runs.assert_same_bytes(fit(checkpoint=folder), expected)
-    assert [path.suffix for path in folder.iterdir()] == ["", ""]
+    # A kill just before a folder's own removal leaves it empty, with nothing to say whose it is.
+    assert [path.suffix for path in folder.iterdir() if any(path.iterdir())] == ["", ""]

@@ -119,16 +119,20 @@ def fetch(checkpoint: Checkpoint, record: identity.Record) -> Snapshot | None:
 
 
 def store(checkpoint: Checkpoint, snapshot: Snapshot) -> None:
-    """Adds a checkpoint, unless that would push out another run's."""
-    _newest(checkpoint, snapshot.fields["run"], warn=False)
-    snapshots.write(folder_of(checkpoint), snapshot, checkpoint.keep)
+    """Adds a checkpoint, unless the folder is another run's."""
+    record = snapshot.fields["run"]
+    _newest(checkpoint, record, warn=False)
+    snapshots.write(
+        folder_of(checkpoint), snapshot, checkpoint.keep, lambda fields: not identity.differences(fields["run"], record)
+    )
 
 
 def _newest(checkpoint: Checkpoint, record: identity.Record, warn: bool) -> tuple[Path, dict[str, Any]] | None:
-    found = snapshots.newest(folder_of(checkpoint), warn=warn)
-    if found is not None and (causes := identity.differences(found[1]["run"], record)):
-        refuse(checkpoint, *causes)
-    return found
+    def refuse_another_run(fields: dict[str, Any]) -> None:
+        if causes := identity.differences(fields["run"], record):
+            refuse(checkpoint, *causes)
+
+    return snapshots.newest(folder_of(checkpoint), warn=warn, check=refuse_another_run)
 
 
 def _checked_team(action: str, state: State, data: Dataset, hyper: Hyper) -> Team:
