@@ -153,6 +153,30 @@ def test_files_follow_the_umask_and_links(model, path):
     assert link.is_symlink() and stat.S_IMODE(path.stat().st_mode) == 0o640
 
 
+@pytest.mark.skipif(os.name != "posix", reason="modes and links are POSIX's")
+@pytest.mark.parametrize("write", [save, hb.save_encoding, hb.to_lightgbm, hb.to_xgboost])
+def test_a_replaced_file_keeps_its_mode_and_a_protected_one_its_content(write, tmp_path, monkeypatch):
+    model, path = random_model(hb.fit_bins(X[:, :1].astype(np.float32))), tmp_path / "model.json"
+    for mode in (0o600, 0o666):
+        path.write_bytes(b"old")
+        path.chmod(mode)
+        write(model, path)
+        assert path.read_bytes() != b"old" and stat.S_IMODE(path.stat().st_mode) == mode
+    path.write_bytes(b"old")
+    monkeypatch.setattr(os, "access", lambda *_: False)  # File modes would not bind the superuser.
+    with pytest.raises(PermissionError, match="write-protected"):
+        write(model, path)
+    assert path.read_bytes() == b"old" and list(tmp_path.iterdir()) == [path]
+
+
+def test_a_file_with_the_temporary_name_is_left_alone(model, path, monkeypatch):
+    monkeypatch.setattr("secrets.token_hex", lambda _: "0")
+    (theirs := path.with_name(".hessboost-0.tmp")).write_bytes(b"theirs")
+    with pytest.raises(FileExistsError):
+        save(model, path)
+    assert theirs.read_bytes() == b"theirs"
+
+
 def test_bad_files_name_their_cause(path, content):
     header, data = split(content)
     huge = header | {"arrays": [{"name": "leaves", "dtype": "float32", "shape": [10**6, 10**6]}]}
@@ -236,9 +260,10 @@ def test_every_header_entry_replaced_with_a_right_checksum(path, content):
                 yield node[:place] + node[place + 1 :]
                 yield from ([*node[:place], variant, *node[place + 1 :]] for variant in variants(child))
 
-    for variant in variants(header):
-        if (loaded := loads_soundly(path, frame(variant, data))) is not None:
-            hash((loaded.schema, loaded.head))
+    loaded = [loads_soundly(path, frame(variant, data)) for variant in variants(header)]
+    accepted = [hash((each.schema, each.head)) for each in loaded if each is not None]
+    # Only a few entries are free, such as the missing value and the slope.
+    assert 10 < len(accepted) < 40 and len(set(accepted)) > 5
 
 
 @pytest.mark.parametrize(

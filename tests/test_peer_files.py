@@ -209,13 +209,14 @@ def test_a_cut_file_is_refused_or_has_lost_nothing(text, booster):
         (hb.from_lightgbm, text.encode()),
         *((hb.from_xgboost, booster.save_raw(kind)) for kind in ("json", "ubj")),
     ):
-        whole = read(content)
-        for size in range(0, len(content), 7):
-            # A file of LightGBM's other interfaces ends at such a line.
-            if (model := imports_soundly(read, content[:size])) and not re.search(
-                rb"end of parameters\s*$", content[:size]
-            ):
-                assert_same(model, whole)
+        whole, accepted = read(content), []
+        for size in (*range(0, len(content), 7), len(content.rstrip())):
+            if model := imports_soundly(read, content[:size]):
+                accepted.append(size)
+                # A file of LightGBM's other interfaces ends at such a line.
+                if not re.search(rb"end of parameters\s*$", content[:size]):
+                    assert_same(model, whole)
+        assert len(content.rstrip()) in accepted
 
 
 def test_mutated_bytes(text, booster):
@@ -243,9 +244,13 @@ def test_each_number_of_a_text_replaced(text):
     classes = train_lightgbm(CLASSES, rounds=1, num_leaves=3, objective="multiclass", num_class=3).model_to_string()
     for content in (text, classes):
         content = re.sub(r"\[(?!categorical_f|alpha)\w+: .*\n", "", content)
-        for number in re.finditer(r"-?[0-9][0-9.e+-]*", content):
-            for word in rng.choice(odd, 2, replace=False):
-                imports_soundly(hb.from_lightgbm, (content[: number.start()] + word + content[number.end() :]).encode())
+        variants = (
+            content[: number.start()] + word + content[number.end() :]
+            for number in re.finditer(r"-?[0-9][0-9.e+-]*", content)
+            for word in rng.choice(odd, 2, replace=False)
+        )
+        accepted = [imports_soundly(hb.from_lightgbm, variant.encode()) is not None for variant in variants]
+        assert 0.4 < np.mean(accepted) < 0.8  # Gains, counts and many values may be any number; indices may not.
 
 
 def test_each_entry_of_a_document_replaced(document):
@@ -265,5 +270,7 @@ def test_each_entry_of_a_document_replaced(document):
 
     vector = train_xgboost(PAIR, X[:, :4], 1, max_depth=2, multi_strategy="multi_output_tree")
     for content in (document, json.loads(vector.save_raw("json"))):
-        for variant in variants(content):
-            imports_soundly(hb.from_xgboost, json.dumps(variant).encode())
+        accepted = [
+            imports_soundly(hb.from_xgboost, json.dumps(each).encode()) is not None for each in variants(content)
+        ]
+        assert 0.2 < np.mean(accepted) < 0.5  # About a third of the changes are harmless, or to entries not read.

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import stat
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -15,15 +16,26 @@ def as_path(path: str | os.PathLike[str]) -> Path:
 
 
 def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
-    """Replaces the file at `path`, or behind the link at `path`. A failure leaves the old file and nothing else."""
+    """Replaces the file at `path`, or behind the link at `path`. A failure leaves the old file and nothing else.
+
+    As with `open`, the file keeps its permissions, and one that is write-protected is refused.
+    """
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise ValueError(f"{path} is a folder or a device; give the name of a file.")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: the folder {target.parent} does not exist.")
+    old = target.stat() if target.exists() else None
+    # A rename asks only for the right to write in the folder.
+    if old is not None and not os.access(target, os.W_OK):
+        raise PermissionError(f"Cannot write {path}: the file is write-protected.")
     temporary = target.with_name(f".hessboost-{secrets.token_hex(8)}.tmp")
+    mode = 0o666 if old is None else stat.S_IMODE(old.st_mode)
+    file = open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode))  # noqa: SIM115
     try:
-        with open(temporary, "xb") as file:
+        with file:
+            if old is not None:
+                _inherit_access(temporary, old)
             file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
@@ -39,3 +51,13 @@ def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def _inherit_access(path: Path, old: os.stat_result) -> None:
+    """Gives `path` the group, owner and mode of the file that it replaces, as far as this user and file system can."""
+    if hasattr(os, "chown"):
+        with contextlib.suppress(OSError):
+            os.chown(path, -1, old.st_gid)
+            os.chown(path, old.st_uid, -1)
+    with contextlib.suppress(OSError):
+        os.chmod(path, stat.S_IMODE(old.st_mode))
