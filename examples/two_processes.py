@@ -5,11 +5,9 @@ needs no arguments.
 """
 
 import hashlib
-import os
 import socket
 import subprocess
 import sys
-import traceback
 
 import jax
 import numpy as np
@@ -61,9 +59,4 @@ if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
     jax.distributed.initialize(sys.argv[1], PROCESSES, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
-    try:
-        train()
-    except Exception:
-        # On an ordinary exit JAX would wait for the other processes, while they wait for this one.
-        traceback.print_exc()
-        os._exit(1)
+    train()

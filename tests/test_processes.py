@@ -3,6 +3,7 @@
 import functools
 import re
 
+import failing_worker
 import pytest
 import runs
 import spread_runs
@@ -59,3 +60,36 @@ MESSAGES = {
 def test_every_process_raises_and_none_waits(mistake):
     for messages in found()["mistakes"]:
         assert re.search(MESSAGES[mistake], str(messages[mistake]))
+
+
+@pytest.mark.parametrize(
+    ("case", "failing", "message"),
+    [
+        ("dataset", 1, "ValueError: y must be finite"),
+        pytest.param("dataset", 0, "ValueError: y must be finite", marks=pytest.mark.slow),
+        pytest.param("loading", 1, "OSError: the rows cannot be read", marks=pytest.mark.slow),
+    ],
+)
+def test_a_failure_between_calls_is_raised_in_the_others(case, failing, message):
+    ends = failing_worker.run_pair(case, failing)
+    assert [status for status, _ in ends] == [1, 1]
+    assert re.search(f"Raised here: Process {failing} failed: {message}.*local work gives 6", ends[1 - failing][1])
+
+
+@pytest.mark.parametrize(
+    ("case", "failing", "message"),
+    [
+        ("collective", 0, "Process 0 failed: OSError: the rows cannot be read"),
+        pytest.param("collective", 1, "Process 1 failed: OSError: the rows cannot be read", marks=pytest.mark.slow),
+        pytest.param("exit", 1, "Process 1 has exited, but this one waits for it", marks=pytest.mark.slow),
+    ],
+)
+def test_a_process_that_no_exception_can_reach_is_ended(case, failing, message):
+    ends = failing_worker.run_pair(case, failing)
+    assert all(status != 0 for status, _ in ends)
+    assert message in ends[1 - failing][1]
+
+
+@pytest.mark.slow
+def test_an_error_that_was_caught_and_an_early_finish_end_nobody():
+    assert [status for status, _ in failing_worker.run_pair("caught", 1)] == [0, 0]

@@ -1,5 +1,6 @@
 """What the processes of a `jax.distributed` job tell each other on the host. All must make the same calls in order."""
 
+import atexit
 import concurrent.futures
 import contextlib
 import dataclasses
@@ -14,27 +15,45 @@ import numpy as np
 
 from hessboost_jax._arithmetic.pytrees import is_traced
 from hessboost_jax._settings import functions
+from hessboost_jax._sharding.liveness import Liveness
 
 _LEAST_BYTES = 1 << 10
 _SHOWN = 200
 _DIFFERENCES_NAMED = 6
+_FAILED = b"\0failed\0"
+"""Begins the message of a process that is ending on an error. No JSON and no file of NumPy begins so."""
 
 
 def gather_bytes(message: bytes) -> list[bytes]:
-    """Each process's message. Lengths are rounded up to a power of two, so that few programs are compiled."""
+    """Each process's message. It raises if one of them has failed since the last exchange."""
+    _liveness.enter_exchange()
+    # JAX keeps its traces and its mesh context by thread, so a new one can compute while this one is tracing.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        messages = pool.submit(_all_gather, message).result()
+    for rank, each in enumerate(messages):
+        if each.startswith(_FAILED):
+            raise ValueError(f"Process {rank} failed: {each.removeprefix(_FAILED).decode()}")
+    return messages
+
+
+def _all_gather(message: bytes) -> list[bytes]:
+    """Lengths are rounded up to a power of two, so that few programs are compiled."""
     from jax.experimental.multihost_utils import process_allgather
 
     def gather(message: bytes, size: int) -> list[bytes]:
-        # JAX keeps its traces and its mesh context by thread, so a new one can compute while this one is tracing.
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            rows = pool.submit(process_allgather, np.frombuffer(message.ljust(size), np.uint8)).result()
-        return [row.tobytes() for row in rows]
+        return [row.tobytes() for row in process_allgather(np.frombuffer(message.ljust(size), np.uint8))]
 
     heads = gather((len(message).to_bytes(8, "little") + message[:_LEAST_BYTES])[:_LEAST_BYTES], _LEAST_BYTES)
     sizes = [int.from_bytes(head[:8], "little") for head in heads]
     whole = max(sizes) <= _LEAST_BYTES - 8
     bodies = [head[8:] for head in heads] if whole else gather(message, 1 << (max(sizes) - 1).bit_length())
     return [body[:size] for body, size in zip(bodies, sizes, strict=True)]
+
+
+_liveness = Liveness(lambda error: _all_gather(_FAILED + error.encode(errors="replace")))
+# Handlers run last to first, so this one comes before JAX's, which waits for the other processes. It is registered on
+# import because a process can fail before its first exchange. Outside a distributed job it does nothing.
+atexit.register(_liveness.leave)
 
 
 @dataclasses.dataclass(frozen=True)
