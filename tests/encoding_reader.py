@@ -59,6 +59,9 @@ def key(column, value):
         return MISSING
     if column["rule"] == "cuts":
         return bisect.bisect_left(table, value)
+    if value not in table and column["kind"] == "number" and any(entry % 1 for entry in table):
+        twins = [entry for entry in table if entry == float32(value) or float32(entry) == value]
+        (value,) = [entry for entry in twins if entry % 1 or value % 1] or [value]
     return table.index(value) if value in table else -1
 
 

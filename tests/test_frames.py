@@ -208,6 +208,7 @@ def test_series_as_labels_weights_and_queries(series):
     assert two.y.tolist() == [[1, 5], [2, 6], [3, 7], [4, 8]]
 
 
+@pytest.mark.filterwarnings("ignore:.*levels that training never saw")
 def test_uniting_labels_keeps_predictions(model):
     later = as_pandas(lists(1, ["Bergen", "Zürich", "ß"])).assign(size=pd.Categorical([1, 4] * (ROWS // 2)))
     bins = hb.fit_bins(later)

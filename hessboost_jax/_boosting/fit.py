@@ -9,14 +9,14 @@ import jax
 import numpy as np
 
 from hessboost_jax._arithmetic.pytrees import is_traced
-from hessboost_jax._boosting import loop, schedules, validation
+from hessboost_jax._boosting import loop, resume, schedules, validation
 from hessboost_jax._boosting.checkpoint import Checkpoint, as_checkpoint
 from hessboost_jax._boosting.chunks import run_chunks
 from hessboost_jax._boosting.progress import check_progress
 from hessboost_jax._boosting.start import MAX_ROUNDS, init
 from hessboost_jax._boosting.status import refuse_conflicts
-from hessboost_jax._data import columns
-from hessboost_jax._data.bins import Bins, fit_bins
+from hessboost_jax._data import columns, unseen
+from hessboost_jax._data.bins import SAMPLE_SIZE, Bins, fit_bins
 from hessboost_jax._data.dataset import Dataset, dataset
 from hessboost_jax._data.inputs import read_features
 from hessboost_jax._objectives.metrics import normalise_metrics
@@ -29,6 +29,7 @@ from hessboost_jax._trees.predict import predict
 _LEAST_SPREAD = 2.0**-15
 """A range of labels of this share of their size spans about 400 float32 values."""
 _SHARES = ("subsample", "colsample_bytree", "colsample_bylevel", "colsample_bynode")
+_ONE_LABEL = ("multiclass", "quantile", "lambdarank")
 _EXTRAS = ("weight", "group", "offset")
 
 
@@ -44,6 +45,7 @@ def fit(
     offset: Any = None,
     categorical: Sequence[int | str] | None = None,
     max_bins: int = 255,
+    sample_size: int = SAMPLE_SIZE,
     missing: float | None = None,
     seed: int = 0,
     valid: Any = None,
@@ -69,6 +71,7 @@ def fit(
         categorical: The indices or names of the categorical columns; by default those of `model`. A frame's columns
             of text or categories are categorical in any case.
         max_bins: The most bins of a numeric feature.
+        sample_size: Rows in the sample from which bins are chosen.
         missing: A value to read as missing, besides NaN; by default that of `model`.
         seed: For the bins, sampling and rounding.
         valid: `(X, y)`, a list of such pairs, or a dict of them by name. A third item gives a set's other columns, as
@@ -114,18 +117,35 @@ def fit(
     schedules.refuse_values(schedules.tabulate(schedule, jax.numpy.int32(done), num_rounds), done)
 
     x = read_features(X, None if model is None else model.schema)
-    bins = fit_bins(x, max_bins=max_bins, weight=weight, categorical=categorical, seed=seed, missing=missing)
-    data = dataset(bins, x, y, weight=weight, group=group, offset=offset)
+    sampling = resume.sampling_settings(checkpoint, columns.count_rows(x), sample_size)
+    binning: dict[str, Any] = {"max_bins": max_bins, "sample_size": sample_size, "rare_values": bool(sampling)}
+    bins = fit_bins(x, weight=weight, categorical=categorical, seed=seed, missing=missing, **binning)
+    data = with_flat_labels(config, dataset(bins, x, y, weight=weight, group=group, offset=offset))
     config = with_classes(config, data, model)
     warn_if_labels_blur(config, data, y)
-    margin = None if model is None else predict(model, x, raw=True)
+    margin = _margin(model, x)
     state = init(jax.random.key(np.uint32(seed)), config, data, capacity(done + num_rounds), model=model, margin=margin)
-    sets = validation.check_valid(state, data, valid_sets(valid, bins, model), metrics, patience)
+    sets = validation.check_valid(state, data, valid_sets(valid, bins, model, data), metrics, patience)
 
+    settings = {"max_bins": max_bins} | sampling
     result, history = run_chunks(
-        state, data, hyper, num_rounds, sets, metrics, patience, schedule, checkpoint, progress, {"max_bins": max_bins}
+        state, data, hyper, num_rounds, sets, metrics, patience, schedule, checkpoint, progress, settings
     )
     return (result, history) if return_history else result
+
+
+def _margin(model: Model | None, x: Any) -> jax.Array | None:
+    with unseen.collecting():  # Levels that are new to the model are about to be learnt.
+        return None if model is None else predict(model, x, raw=True)
+
+
+def with_flat_labels(config: Config, data: Dataset) -> Dataset:
+    """`data` with labels [rows, 1] as [rows], for the objectives that do not take a column of labels for an output."""
+    return _flattened(data) if config.objective in _ONE_LABEL else data
+
+
+def _flattened(data: Dataset) -> Dataset:
+    return data if (y := columns.flat(data.y)) is data.y else data.replace(y=y)
 
 
 def capacity(rounds: int) -> int:
@@ -170,9 +190,16 @@ def with_classes(config: Config, data: Dataset, model: Model | None = None) -> C
     return config.replace(num_classes=max(2, highest + 1))
 
 
-def valid_sets(valid: Any, bins: Bins, model: Model | None = None) -> dict[str, Dataset]:
-    """The `valid` argument of `fit`, binned and named."""
-    return {name: _valid_set(name, given, bins, model) for name, given in _named_sets(valid).items()}
+def valid_sets(valid: Any, bins: Bins, model: Model | None = None, data: Dataset | None = None) -> dict[str, Dataset]:
+    """The `valid` argument of `fit`, binned and named. Labels [rows, 1] become [rows] if those of `data` are."""
+    sets, findings = {}, []
+    for name, given in _named_sets(valid).items():
+        with unseen.collecting() as found:
+            rows = _valid_set(name, given, bins, model)
+        sets[name] = _flattened(rows) if data is not None and getattr(data.y, "ndim", None) == 1 else rows
+        findings += [f"valid[{name!r}]: {finding}" for finding in found]
+    unseen.warn_of(findings)
+    return sets
 
 
 def _named_sets(valid: Any) -> dict[str, Any]:
@@ -192,6 +219,6 @@ def _valid_set(name: str, given: Any, bins: Bins, model: Model | None) -> Datase
     if not isinstance(extras, Mapping) or not extras.keys() <= set(_EXTRAS):
         raise TypeError(f"The third item of valid[{name!r}] must be a dict with any of {', '.join(_EXTRAS)}.")
     try:
-        return dataset(bins, x, y, **extras, margin=None if model is None else predict(model, x, raw=True))
+        return dataset(bins, x, y, **extras, margin=_margin(model, x))
     except (TypeError, ValueError) as error:
         raise type(error)(f"valid[{name!r}]: {error}") from None

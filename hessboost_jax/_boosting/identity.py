@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hessboost_jax._boosting.state import State
+from hessboost_jax._data.bins import SAMPLE_SIZE
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._settings import functions
 from hessboost_jax._settings.config import Config
@@ -63,6 +64,9 @@ def differences(saved: Record, now: Record) -> list[str]:
             before, after = old.get(name), entries.get(name)
             if before != after and not (" of valid[" in name and old["valid"] != entries["valid"]):
                 found.append(_phrase(_PREFIXES.get(section, "") + name, before, after))
+    rows = now["data"]["the number of rows"]
+    if "fit" not in now and rows > SAMPLE_SIZE and found == [_phrase("X", saved["data"]["X"], now["data"]["X"])]:
+        found.append("if its bins came from the sample alone, fit_bins(..., rare_values=False) gives them")
     return found
 
 

@@ -13,6 +13,7 @@ from hessboost_jax._boosting import identity, schedules
 from hessboost_jax._boosting.checkpoint import Checkpoint
 from hessboost_jax._boosting.state import State
 from hessboost_jax._formats import snapshots
+from hessboost_jax._settings import checks
 
 History = dict[str, dict[str, np.ndarray]]
 _SCHEDULE_ROUNDING = 1e-6
@@ -32,6 +33,19 @@ class Position(NamedTuple):
     done: int
     history: History
     coarseness: float
+
+
+def sampling_settings(checkpoint: Checkpoint | None, rows: int, sample_size: Any) -> dict[str, int]:
+    """What a run's record says of the bins' sample. Where it says nothing, the bins have no rare values.
+
+    That is so if the sample takes all rows. A checkpoint of more rows whose record lacks the entry was binned from the
+    sample alone, so its run goes on that way.
+    """
+    size = checks.whole("sample_size", sample_size, 1, 1 << 24)
+    if rows <= size:
+        return {}
+    saved = None if checkpoint is None else snapshots.newest(saving.folder_of(checkpoint), warn=False)
+    return {"sample_size": size} if saved is None or "sample_size" in saved[1]["run"].get("fit", ()) else {}
 
 
 class Keeper:

@@ -5,7 +5,7 @@ import functools
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from hessboost_jax._arithmetic import floats, hashing, keys
 from hessboost_jax._arithmetic.pytrees import is_traced, off_mesh, pytree, static
-from hessboost_jax._data import columns, cuts, wide
+from hessboost_jax._data import columns, cuts, rare, text, wide
 from hessboost_jax._data.frames import Frame, as_labels, title
 from hessboost_jax._data.inputs import read_features, sample_columns
 from hessboost_jax._data.layout import Layout, size_for
@@ -31,9 +31,21 @@ from hessboost_jax._data.schema import (
 from hessboost_jax._data.series import Column
 from hessboost_jax._data.sparse import Sparse
 from hessboost_jax._settings import checks
+from hessboost_jax._warnings import warn
 
 MAX_BINS = 65_535
+SAMPLE_SIZE = 200_000
 _COLUMNS_AT_ONCE = 32
+_COLUMNS_NAMED = 5
+
+
+class Limits(NamedTuple):
+    """The checked settings of `fit_bins`. `rare_values` is off if the sample's `size` takes in all rows."""
+
+    size: int
+    max_bins: int
+    max_levels: int
+    rare_values: bool
 
 
 @pytree
@@ -63,7 +75,8 @@ def fit_bins(
     seed: Any = 0,
     missing: float | None = None,
     max_levels: int = MAX_BINS,
-    sample_size: int = 200_000,
+    sample_size: int = SAMPLE_SIZE,
+    rare_values: bool = True,
 ) -> Bins:
     """Chooses bins at the weighted quantiles of a seeded sample.
 
@@ -82,6 +95,8 @@ def fit_bins(
         max_levels: A categorical feature keeps this many of its heaviest levels; others count as missing. Under `jit`
             room is made for all of them, so set it near the true number there.
         sample_size: Rows in the sample.
+        rare_values: Whether categorical columns, and those with at most `max_bins` values in the sample, are searched
+            for values that the sample missed. Without it, a flag that is set in very few rows may get no bin.
     """
     x, weight = off_mesh(read_features(X)), off_mesh(weight)
     rows = columns.count_rows(x)
@@ -90,13 +105,10 @@ def fit_bins(
             f"X is a traced {x.dtype} array, and traced bins are chosen in float32, which merges integers beyond "
             "2**24. If its values are smaller, pass X.astype('float32'); else call fit_bins outside the transformation."
         )
-    max_bins = checks.whole("max_bins", max_bins, 2, MAX_BINS)
-    size = min(rows, checks.whole("sample_size", sample_size, 1, 1 << 24))
-    max_levels = min(size, checks.whole("max_levels", max_levels, 1, MAX_BINS))
+    limits = check_limits(rows, max_bins, max_levels, sample_size, rare_values)
     seed = seed if is_traced(seed) else np.uint32(checks.whole("seed", seed, 0, 2**32 - 1))
     weight = columns.weights(weight, rows)
-    names = x.names if isinstance(x, Frame) else None
-    schema = Schema(x.shape[1], _categorical(categorical, x.shape[1], names), _missing(missing), names=names)
+    schema = given_schema(x, categorical, missing)
     if isinstance(x, Frame | Sparse) and is_traced(weight, seed):
         raise TypeError(
             "The bins of a frame or a sparse matrix are chosen on the host, but weight or seed is traced. Call "
@@ -106,12 +118,54 @@ def fit_bins(
     on_accelerator = isinstance(x, jax.Array) and not is_traced(x) and next(iter(x.devices())).platform != "cpu"
     if is_traced(x, weight, seed) or (on_accelerator and fits_float32(x.dtype)):
         if not is_traced(x) and not fits_float32(x.dtype):
-            _refuse_wide(schema, np.asarray(x), size, max_bins, max_levels)
-        edges, levels = _fit_on_device(narrow(x), weight, seed, schema, size, max_bins, max_levels)
-    else:
-        x = np.asarray(x) if isinstance(x, jax.Array) else x
-        schema, edges, levels = _fit_on_host(x, weight, seed, schema, size, max_bins, max_levels)
-    return _arrange(schema, edges, levels)
+            _refuse_wide(schema, np.asarray(x), limits)
+        return _arrange(schema, *_fit_on_device(narrow(x), weight, seed, schema, limits))
+    return host_bins(np.asarray(x) if isinstance(x, jax.Array) else x, weight, seed, schema, limits)
+
+
+def check_limits(rows: int, max_bins: Any, max_levels: Any, sample_size: Any, rare_values: Any) -> Limits:
+    max_bins = checks.whole("max_bins", max_bins, 2, MAX_BINS)
+    size = min(rows, checks.whole("sample_size", sample_size, 1, 1 << 24))
+    rare_values = checks.flag("rare_values", rare_values) and size < rows
+    max_levels = min(rows if rare_values else size, checks.whole("max_levels", max_levels, 1, MAX_BINS))
+    return Limits(size, max_bins, max_levels, rare_values)
+
+
+def given_schema(x: Any, categorical: Any, missing: Any) -> Schema:
+    """What the arguments say of the columns, before any value is read."""
+    names = x.names if isinstance(x, Frame) else None
+    return Schema(x.shape[1], _categorical(categorical, x.shape[1], names), _missing(missing), names=names)
+
+
+def host_bins(x: Any, weight: Any, seed: Any, schema: Schema, limits: Limits, picked: np.ndarray | None = None) -> Bins:
+    """The bins of host rows. `picked` is the sample, if it has been drawn already."""
+    bins = _arrange(*_fit_on_host(x, weight, seed, schema, limits, picked))
+    if isinstance(x, Frame):
+        _warn_of_types(x, schema, bins.schema)
+    return bins
+
+
+def _warn_of_types(x: Frame, given: Schema, found: Schema) -> None:
+    """One warning for the columns whose type is probably an accident."""
+    strays, blurred = [], []
+    for feature in found.categorical:
+        column, name = x.columns[feature], title(x.names, feature)
+        if feature not in given.categorical and (stray := text.stray_value(column.texts)):
+            strays.append(f"{name} is text, so it is read as {len(column.texts):,} categories: {stray}. ")
+        elif feature in found.tables and column.dtype == np.float32 and np.abs(found.tables[feature]).max() > 2**24:
+            blurred.append(f"{name} has float32 categories beyond 2**24, where that type merges neighbours. ")
+    remedies = (
+        "Read such a column as numbers, with na_values, decimal or thousands in pandas.read_csv; or name it in "
+        "categorical if these are levels. ",
+        "Make the categories from integers or float64.",
+    )
+    message = "".join(
+        "".join(each[:_COLUMNS_NAMED]) + remedy
+        for each, remedy in zip((strays, blurred), remedies, strict=True)
+        if each
+    )
+    if message:
+        warn(message.strip())
 
 
 def _categorical(categorical: Any, features: int, names: tuple[str, ...] | None) -> tuple[int, ...]:
@@ -146,14 +200,15 @@ def sample_priority(ids: Any, weight: Any, seed: Any, xp: Any) -> Any:
     return xp.where(weight >= floats.TINY, (draws >> np.uint32(2)).astype(np.int32), keys.BEYOND)
 
 
-def _sample(rows: int, weight: Any, seed: Any, size: int, xp: Any) -> tuple[Any, Any]:
-    """The `size` counted rows with the lowest draws, and their integer weights."""
+def _sample(rows: int, weight: Any, seed: Any, size: int, xp: Any, picked: Any = None) -> tuple[Any, Any]:
+    """The `size` counted rows with the lowest draws, unless they are `picked` already, and their integer weights."""
     weight = xp.ones(rows, np.float32) if weight is None else xp.where(weight >= floats.TINY, weight, np.float32(0))
     if size == rows:
         return slice(None), cuts.integer_weights(weight)
+    if picked is not None:
+        return picked, cuts.integer_weights(weight[picked])
     ids = xp.arange(rows, dtype=np.int32)
     priority = sample_priority(ids, weight, seed, xp)
-    picked: Any
     if xp is np:
         picked = np.sort(np.argpartition((priority.astype(np.int64) << 32) | ids, size)[:size])
     else:
@@ -162,40 +217,64 @@ def _sample(rows: int, weight: Any, seed: Any, size: int, xp: Any) -> tuple[Any,
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
-def _fit_on_device(
+def _choose_on_device(
     x: Array, weight: Array | None, seed: Array, schema: Schema, size: int, max_bins: int, max_levels: int
-) -> tuple[Array, Array | None]:
+) -> tuple[cuts.Chosen, cuts.Chosen | None]:
+    """From the sample alone: edges for every feature, and levels for the categorical ones."""
     x, weight = lax.stop_gradient((x, weight))
     picked, counts = _sample(len(x), weight, seed, size, jnp)
     sample = float_keys(x[picked], schema.missing).T
     batches = -(-len(sample) // _COLUMNS_AT_ONCE)
     batched = jnp.pad(sample, ((0, -len(sample) % batches), (0, 0))).reshape(batches, -1, size)
     edges = lax.map(jax.vmap(lambda column: cuts.edges(column, counts, max_bins)), batched)
-    edges = edges.reshape(-1, max_bins)[: len(sample)]
+    edges = jax.tree.map(lambda array: lax.collapse(array, 0, 2)[: len(sample)], edges)
     if not schema.categorical:
         return edges, None
     coded = np.array(schema.categorical)
-    return edges.at[coded].set(keys.BEYOND), lax.map(
-        lambda column: cuts.levels(column, counts, max_levels), sample[coded]
+    edges = edges._replace(table=edges.table.at[coded].set(keys.BEYOND))
+    return edges, lax.map(lambda column: cuts.levels(column, counts, max_levels), sample[coded])
+
+
+def _fit_on_device(x: Any, weight: Any, seed: Any, schema: Schema, limits: Limits) -> tuple[Array, Array | None]:
+    edges, levels = _choose_on_device(x, weight, seed, schema, limits.size, limits.max_bins, limits.max_levels)
+
+    def complete(chosen: cuts.Chosen, features: Any, most: Any, choose: Any) -> Array:
+        if not limits.rare_values:
+            return chosen.table
+        few = (chosen.count if is_traced(chosen) else np.asarray(chosen.count)) <= most
+        if not is_traced(few) and not few.any():
+            return chosen.table
+        return rare.choose_again(x, weight, np.array(features, np.int32), few, chosen, schema.missing, choose)
+
+    every = np.arange(schema.num_features)
+    most = np.where(np.isin(every, schema.categorical), -1, limits.max_bins).astype(np.int32)
+    return (
+        complete(edges, every, most, cuts.edges),
+        None if levels is None else complete(levels, schema.categorical, limits.max_levels - 1, cuts.levels),
     )
 
 
 def _fit_on_host(
-    x: Any, weight: Any, seed: Any, schema: Schema, size: int, max_bins: int, max_levels: int
+    x: Any, weight: Any, seed: Any, schema: Schema, limits: Limits, picked: np.ndarray | None = None
 ) -> tuple[Schema, np.ndarray, np.ndarray | None]:
-    picked, all_counts = _sample(len(x), None if weight is None else np.asarray(weight), seed, size, np)
-    given, coded, tables, labels, times = set(schema.categorical), [], {}, {}, {}
-    edges, levels = np.full((schema.num_features, max_bins), keys.BEYOND), []
-    for feature, (column, counts) in enumerate(sample_columns(x, picked, all_counts)):
+    weight, max_bins, max_levels = None if weight is None else np.asarray(weight), limits.max_bins, limits.max_levels
+    sample = sample_columns(x, *_sample(len(x), weight, seed, limits.size, np, picked))
+    numbered = (
+        rare.with_rare_values(x, weight, sample, schema, max_bins, max_levels)
+        if limits.rare_values
+        else enumerate(sample)
+    )
+    given, tables, labels, times, levels = set(schema.categorical), {}, {}, {}, {}
+    edges = np.full((schema.num_features, max_bins), keys.BEYOND)
+    for feature, (column, counts) in numbered:
         if column.kind in TIME_KINDS:
             times[feature] = column.kind
-        if categorical := column.categorical or feature in given:
-            coded.append(feature)
+        categorical = column.categorical or feature in given
         if _has_labels(column):
             values, codes = np.unique(column.values, return_inverse=True)
             kept = cuts.heaviest(np.bincount(codes, counts, len(values)).astype(np.int32), max_levels)
             labels[feature] = as_labels(column, values[kept])
-            levels.append(_first_keys(kept.sum(), max_levels))
+            levels[feature] = _first_keys(kept.sum(), max_levels)
             continue
         if categorical:
             codes = widen(column.values[counts > 0])
@@ -203,17 +282,17 @@ def _fit_on_host(
         find, limit = (wide.level_table, max_levels) if categorical else (wide.cut_table, max_bins)
         table = None if fits_float32(column.values.dtype) else find(column.values, counts, schema.missing, limit)
         if table is None:
-            found = (cuts.levels if categorical else cuts.edges)(
-                column_keys(schema, feature, column.values), counts, limit
-            )
+            choose = cuts.levels if categorical else cuts.edges
+            found = choose(column_keys(schema, feature, column.values), counts, limit).table
         else:
             tables[feature], found = table, _first_keys(len(table), limit)
         if categorical:
-            levels.append(found)
+            levels[feature] = found
         else:
             edges[feature] = found
-    schema = dataclasses.replace(schema, categorical=tuple(coded), tables=tables, labels=labels, times=times)
-    return schema, edges, np.stack(levels) if levels else None
+    tables, labels, times = (dict(sorted(each.items())) for each in (tables, labels, times))  # type: ignore[assignment]
+    schema = dataclasses.replace(schema, categorical=tuple(sorted(levels)), tables=tables, labels=labels, times=times)
+    return schema, edges, np.stack([levels[feature] for feature in schema.categorical]) if levels else None
 
 
 def _has_labels(column: Column) -> bool:
@@ -237,8 +316,8 @@ def _refuse_fractions(name: str, codes: np.ndarray, missing: float | None) -> No
         raise ValueError(f"{name} is categorical, so it must hold whole numbers or NaN; it holds {odd[0]}.")
 
 
-def _refuse_wide(schema: Schema, x: np.ndarray, size: int, max_bins: int, max_levels: int) -> None:
-    if tables := _fit_on_host(x, None, np.uint32(0), schema, size, max_bins, max_levels)[0].tables:
+def _refuse_wide(schema: Schema, x: np.ndarray, limits: Limits) -> None:
+    if tables := _fit_on_host(x, None, np.uint32(0), schema, limits)[0].tables:
         raise TypeError(
             f"Columns {sorted(tables)} hold values that float32 cannot tell apart, so their bins must be chosen on "
             "the host, but weight or seed is traced. Call fit_bins outside the transformation."

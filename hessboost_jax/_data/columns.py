@@ -56,14 +56,24 @@ def plain(name: str, value: Any) -> Any:
     return np.asarray(value) if is_numpy else numbers(read_series(name, value))
 
 
+def flat(value: Any) -> Any:
+    """An array of one column, such as `frame[["t"]]` gives, as [rows]. Anything else stays as it is."""
+    return value.reshape(-1) if getattr(value, "shape", ())[1:] == (1,) else value
+
+
 def query_ids(group: Any) -> Any:
-    """A series of ids as an array that sorts as they do. Anything else stays as it is."""
-    if is_frame(group) or not is_series(group):
-        return group
-    column = read_series("group", group)
+    """A series of ids, or a frame of one, as an array that sorts as they do. Anything else stays as it is."""
+    if is_frame(group):
+        if len(found := read_frame(group).columns) != 1:
+            raise ValueError(f"group must have one query id for each row; got a frame of {len(found)} columns.")
+        column = found[0]
+    elif is_series(group):
+        column = read_series("group", group)
+    else:
+        return flat(group)
     refuse_rows("group", np.broadcast_to("null", column.null.shape), ~column.null, "known for every row")
     # Seconds in float64 could merge times that differ.
-    return column.values if column.kind in ("number", "text") else np.asarray(group)
+    return column.values if column.kind in ("number", "text") else flat(np.asarray(group))
 
 
 def _per_row(name: str, value: Any, rows: int) -> Any:
@@ -77,7 +87,7 @@ def weights(weight: Any, rows: int) -> Any:
     """`weight` as float32[rows], left on the host if it came from there."""
     if weight is None:
         return None
-    weight = _per_row("weight", weight, rows)
+    weight = flat(_per_row("weight", weight, rows))
     if weight.ndim != 1:
         raise ValueError(f"weight must have shape ({rows},); got {weight.shape}. For several sets, use jax.vmap.")
     if not is_traced(weight):

@@ -1,6 +1,6 @@
 """Where to cut one column into bins. Integer arithmetic on keys, so NumPy and every JAX device agree."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,26 @@ from hessboost_jax._arithmetic import floats, keys
 from pallas_kernels.portable import plain_on_metal
 
 _ONE = np.float32(1).view(np.int32)
+
+
+class Chosen(NamedTuple):
+    """A column's edges or levels, and what they were chosen from.
+
+    Attributes:
+        table: The edges or the levels.
+        values: The lowest distinct keys, at most as many as `table` has room for.
+        weight: Their weights.
+        count: The number of distinct keys.
+    """
+
+    table: Any
+    values: Any
+    weight: Any
+    count: Any
+
+
+def _chosen(table: Any, values: Any, weight: Any) -> Chosen:
+    return Chosen(table, values[: len(table)], weight[: len(table)], (weight > 0).sum(dtype=np.int32))
 
 
 def _exponent(x: Any) -> Any:
@@ -78,18 +98,18 @@ def midpoints(low: Any, high: Any) -> Any:
         return xp.maximum(low, xp.minimum(keys.to_keys(_halve(low) + _halve(high)), high - 1))
 
 
-def _gather(values: Any, chosen: Any, size: int) -> Any:
-    """The chosen values in order, padded with `BEYOND`."""
+def gather(values: Any, chosen: Any, size: int) -> Any:
+    """The chosen values in order, padded with `BEYOND`. JAX drops those beyond `size`."""
     if isinstance(values, np.ndarray):
         return np.pad(values[chosen], (0, size - chosen.sum()), constant_values=keys.BEYOND)
     place = jnp.where(chosen, jnp.cumsum(chosen, dtype=jnp.int32) - 1, size)
     return plain_on_metal(lambda at, new: jnp.full(size, keys.BEYOND).at[at].set(new, mode="drop"), place, values)
 
 
-def edges(column: Any, weight: Any, max_bins: int) -> Any:
-    """int32[max_bins]: the highest key of each bin. The last bin's, and any padding, is `BEYOND`."""
+def edges(column: Any, weight: Any, max_bins: int) -> Chosen:
+    """The table is int32[max_bins]: the highest key of each bin. The last bin's, and any padding, is `BEYOND`."""
     values, weight = distinct(column, weight)
-    return _gather(midpoints(values[:-1], values[1:]), choose_cuts(weight, max_bins), max_bins)
+    return _chosen(gather(midpoints(values[:-1], values[1:]), choose_cuts(weight, max_bins), max_bins), values, weight)
 
 
 def heaviest(weight: Any, count: int) -> Any:
@@ -102,7 +122,7 @@ def heaviest(weight: Any, count: int) -> Any:
     return (weight > 0) & ((weight > least) | ((weight == least) & (xp.cumsum(weight == least) <= room)))
 
 
-def levels(column: Any, weight: Any, max_levels: int) -> Any:
-    """int32[max_levels]: the sorted keys of the heaviest levels, padded with `BEYOND`."""
+def levels(column: Any, weight: Any, max_levels: int) -> Chosen:
+    """The table is int32[max_levels]: the sorted keys of the heaviest levels, padded with `BEYOND`."""
     values, weight = distinct(column, weight)
-    return _gather(values, heaviest(weight, max_levels), max_levels)
+    return _chosen(gather(values, heaviest(weight, max_levels), max_levels), values, weight)

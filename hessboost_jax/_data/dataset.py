@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from hessboost_jax._arithmetic import floats, hashing, keys
 from hessboost_jax._arithmetic.pytrees import off_mesh, pytree
-from hessboost_jax._data import columns
+from hessboost_jax._data import columns, unseen
 from hessboost_jax._data.bins import Bins
 from hessboost_jax._data.inputs import check_features, prepare
 from hessboost_jax._data.queries import Queries, find_queries
@@ -78,6 +78,8 @@ class Dataset:
         for name in ("offset", "margin"):
             if fields[name] is not None:
                 fields[name] = columns.finite(name, fields[name], rows, weight)
+        if getattr(fields["y"], "ndim", None) == 1:
+            fields["offset"] = columns.flat(fields["offset"])
         if "group" in changes:
             group = fields.pop("group")
             fields["queries"] = None if group is None else find_queries(columns.query_ids(group), rows)
@@ -110,6 +112,7 @@ def dataset(
     fields: dict[str, Any] = dict.fromkeys(("y", "weight", "offset", "margin", "queries", "fingerprint"))
     fields |= {"bins": bins, "words": jax.ShapeDtypeStruct((rows, bins.layout.packing.words), jnp.int32)}
     data = Dataset(**fields).replace(y=y, weight=weight, group=group, offset=offset, margin=margin)
+    unseen.check_levels(bins.schema, bins.levels, x, data.weight)
     words, trusted = (
         _bin_device_rows(bins, prepare(bins.schema, x)) if isinstance(x, jax.Array) else _bin_host_rows(bins, x)
     )

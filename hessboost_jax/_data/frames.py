@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hessboost_jax._arithmetic import keys
+from hessboost_jax._data import precision, text
 from hessboost_jax._data.schema import Schema, column_keys, narrow
 from hessboost_jax._data.series import KINDS, Column, narwhals, read_series
 from hessboost_jax._extras import require
@@ -42,11 +43,7 @@ class Frame:
         for column in self.columns:
             column = column.take(picked)
             kept = ~column.null & (counts > 0)
-            column = column.take(kept)
-            # Whether whole numbers are kept as integers depends on the library, and on whether some are null.
-            if column.kind == "number" and column.values.dtype.kind != "f" and _fit_float64(column.values):
-                column = column._replace(values=column.values.astype(np.float64))
-            yield column, counts[kept]
+            yield canonical_numbers(column.take(kept)), counts[kept]
 
     def floats(self) -> np.ndarray:
         """float32[rows, features], of a frame that holds only numbers."""
@@ -62,12 +59,23 @@ class Frame:
         for feature, column in enumerate(self.columns):
             if column.null.all():
                 continue
-            if feature in schema.labels:
-                result[feature] = _label_keys(schema.labels[feature], column)
-            else:
-                result[feature] = column_keys(schema, feature, column.values)
+            result[feature] = frame_keys(schema, feature, column)
             result[feature, column.null] = keys.MISSING
         return result.T
+
+
+def frame_keys(schema: Schema, feature: int, column: Column) -> np.ndarray:
+    """int32 keys for a column that is matched to `schema`. Those of null rows mean nothing."""
+    if feature in schema.labels:
+        return _label_keys(schema.labels[feature], column)
+    return column_keys(schema, feature, column.values)
+
+
+def canonical_numbers(column: Column) -> Column:
+    """Integers as float64, if that holds them: which they come as depends on the library, and on any nulls."""
+    if column.kind == "number" and column.values.dtype.kind != "f" and _fit_float64(column.values):
+        return column._replace(values=column.values.astype(np.float64))
+    return column
 
 
 def _fit_float64(integers: np.ndarray) -> bool:
@@ -197,10 +205,38 @@ def _as_trained(schema: Schema, feature: int, column: Column, name: str) -> Colu
             "numbers that the model was trained on: plain values, or a category's codes with NaN for -1."
         )
     if column.kind != kind and schema.labels.get(feature) != ():
-        raise TypeError(f"{name} holds {KINDS[column.kind]}, but it held {KINDS[kind]} in training.")
-    if feature in schema.strict and column.values.dtype in (np.float16, np.float32):
+        stray = text.stray_value(column.texts) if kind == "number" else None
+        cause = f": {stray}" if stray else ""
+        raise TypeError(f"{name} holds {KINDS[column.kind]}, but it held {KINDS[kind]} in training{cause}.")
+    labels = schema.labels.get(feature)
+    if column.has_intervals and labels:
+        return _with_trained_intervals(labels, column)
+    if column.kind != "number" or column.values.dtype.kind != "f":
+        return column
+    wide_levels = feature in schema.tables and feature in schema.categorical
+    # Categories keep their full width in training even if they are float32, so they must be let through again.
+    if feature in schema.strict and column.dtype.itemsize < 8 and not (wide_levels and column.source is not None):
         raise TypeError(
-            f"{name} held values that float32 cannot tell apart in training, and now it is {column.values.dtype}. "
+            f"{name} held values that float32 cannot tell apart in training, and now it is {column.dtype}. "
             "Pass it as float64 or int64."
         )
-    return column
+    if wide_levels:
+        precision.refuse_blurred(name, schema.tables[feature], column.dtype)
+    if not labels:
+        return column
+    precision.refuse_blurred(name, labels, column.dtype)
+    distinct, codes = np.unique(np.where(column.null, np.nan, column.values), return_inverse=True)
+    matched = precision.twins(name, labels, distinct.astype(np.float64), column.dtype)
+    return column._replace(values=matched[codes], source=None)
+
+
+def _with_trained_intervals(labels: Sequence[str], column: Column) -> Column:
+    """pandas turns the interval (0, 4] into (0.0, 4.0] where a column has a null, or some ends have fractions."""
+
+    def bare(interval: str) -> str:
+        return re.sub(r"\.0(?=[,)\]])", "", interval)
+
+    trained = {bare(label): label for label in labels}
+    spelt = [each if each in labels else trained.get(bare(each), each) for each in column.texts]
+    texts = sorted(set(spelt))
+    return column._replace(values=label_positions(texts, spelt)[column.values], texts=texts)

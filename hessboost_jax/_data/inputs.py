@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from hessboost_jax._arithmetic.pytrees import is_traced
-from hessboost_jax._data.frames import Frame, is_frame, read_frame
+from hessboost_jax._data import precision
+from hessboost_jax._data.frames import Frame, is_frame, read_frame, title
 from hessboost_jax._data.schema import Schema, fits_float32, host_keys, narrow, numeric_array
 from hessboost_jax._data.series import Column
 from hessboost_jax._data.sparse import Sparse, is_sparse, read_sparse
@@ -81,6 +82,9 @@ def check_features(schema: Schema, features: Any) -> Any:
             f"{'traced' if is_traced(x) else x.dtype}. Pass a float64 or int64 NumPy array; under jit, pass "
             "hessboost_jax.encode(model, X)."
         )
+    if x.dtype == np.float64:
+        for feature in schema.strict & set(schema.categorical):
+            precision.refuse_blurred(title(schema.names, feature), schema.tables[feature], x.dtype)
     return x
 
 

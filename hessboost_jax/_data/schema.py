@@ -109,6 +109,8 @@ def numeric_array(name: str, value: Any) -> Any:
             value = np.asarray(value)
         except ValueError as error:
             raise ValueError(f"{name} must be a rectangular array; NumPy could not make one: {error}") from None
+        if not value.dtype.isnative:  # As FITS and netCDF files give them. JAX takes only the machine's byte order.
+            value = value.astype(value.dtype.newbyteorder("="))
     if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
         raise TypeError(f"{name} must be a dense array of real numbers; got dtype {value.dtype}.")
     return value

@@ -18,6 +18,7 @@ KINDS = {
     "duration": "durations",
 }
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_SHORT_FLOATS = (np.float16, np.float32)
 _EPOCH = datetime.datetime(1970, 1, 1)
 
 
@@ -31,6 +32,8 @@ class Column(NamedTuple):
         texts: The distinct strings, sorted.
         categorical: Whether it is text, or has a type of categories; once matched to a schema, what that says.
         has_codes: Whether it has a type of categories, so that other libraries would read its codes.
+        source: The float type that the values came in, if they have been widened since.
+        has_intervals: Whether the texts were made from pandas' intervals.
     """
 
     kind: str
@@ -39,6 +42,13 @@ class Column(NamedTuple):
     texts: Sequence[str] = ()
     categorical: bool = False
     has_codes: bool = False
+    source: np.dtype | None = None
+    has_intervals: bool = False
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type that the values came in."""
+        return self.values.dtype if self.source is None else self.source
 
     def take(self, rows: Any) -> "Column":
         return self._replace(values=self.values[rows], null=self.null[rows])
@@ -65,6 +75,8 @@ def read_series(name: str, value: Any) -> Column:
     elif type(value).__module__.startswith("pyarrow") and not hasattr(value, "chunks"):
         value = require("pyarrow", "frames").chunked_array([value])
     series = nw.from_native(value, series_only=True)
+    if isinstance(dtype := getattr(series.to_native(), "dtype", None), np.dtype) and not dtype.isnative:
+        series = nw.from_native(series.to_native().astype(dtype.newbyteorder("=")), series_only=True)
     column = _read(name, _plain_arrow(series) if series.implementation.is_pyarrow() else series)
     has_codes = series.dtype in (nw.Categorical, nw.Enum)
     return column._replace(categorical=column.kind == "text" or has_codes, has_codes=has_codes)
@@ -90,10 +102,15 @@ def _read(name: str, series: Any) -> Column:
             codes, distinct = series.to_native().factorize()
         except (TypeError, NotImplementedError):
             raise _unreadable(name, "lists or other nested values") from None
-        distinct = distinct.tolist()
-        if dtype in (nw.Categorical, nw.Enum):  # As pandas.cut makes them.
-            distinct = [str(each) if type(each).__name__ in ("Interval", "Period") else each for each in distinct]
-        return _spread(_from_objects(name, distinct), np.asarray(codes))
+        stored = getattr(distinct.dtype, "categories", distinct).dtype
+        stored, distinct = getattr(stored, "numpy_dtype", stored), distinct.tolist()
+        # pandas.cut makes categories of intervals, and a row that is taken from them holds plain objects.
+        named = ("Interval", "Period") if dtype in (nw.Categorical, nw.Enum, nw.Object) else ("Interval",)
+        column = _from_objects(name, [str(each) if type(each).__name__ in named else each for each in distinct])
+        column = column._replace(has_intervals=any(type(each).__name__ == "Interval" for each in distinct[:1]))
+        if isinstance(stored, np.dtype) and stored in _SHORT_FLOATS:
+            column = column._replace(source=stored)
+        return _spread(column, np.asarray(codes))
     null = series.is_null().to_numpy()
     present = series.drop_nulls() if null.any() else series
     if is_number:
@@ -156,7 +173,8 @@ def _from_objects(name: str, values: list[Any]) -> Column:
         codes = np.array([place[value] for value in values], np.int32)
         return _from_numbers(codes)._replace(kind=kind, texts=[str.__str__(text) for text in place])
     if kind == "number":
-        return _from_numbers(_exact_numbers(name, values))
+        source = next((np.dtype(short) for short in _SHORT_FLOATS if short in map(type, values)), None)
+        return _from_numbers(_exact_numbers(name, values))._replace(source=source)
     return _from_numbers(np.array([_object_seconds(value) for value in values]))._replace(kind=kind)
 
 

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from hessboost_jax._arithmetic import floats
 from hessboost_jax._arithmetic.pytrees import is_traced
-from hessboost_jax._data import columns
-from hessboost_jax._data.bins import Bins, fit_bins, sample_priority
+from hessboost_jax._data import columns, cuts, rare
+from hessboost_jax._data.bins import Bins, check_limits, fit_bins, given_schema, host_bins, sample_priority
 from hessboost_jax._data.frames import Frame, title
-from hessboost_jax._data.inputs import read_features
+from hessboost_jax._data.inputs import read_features, sample_columns
 from hessboost_jax._data.series import KINDS, Column
 from hessboost_jax._data.sparse import Sparse
 from hessboost_jax._settings import checks
@@ -24,7 +25,7 @@ Arrays = dict[str, np.ndarray]
 def fit_joint_bins(X: Any, *, weight: Any = None, row_ids: Any = None, **settings: Any) -> Bins:
     """The bins that `fit_bins` would choose for the rows of all processes of a `jax.distributed` job together.
 
-    Every process calls it with its own rows. Only the sampled rows are exchanged.
+    Every process calls it with its own rows. Only the sampled rows, and those with rare values, are exchanged.
 
     Args:
         X: This process's rows: an array, a data frame or a SciPy sparse matrix.
@@ -49,10 +50,35 @@ def fit_joint_bins(X: Any, *, weight: Any = None, row_ids: Any = None, **setting
     ids, total = division.number_rows(crew, given, rows, marks[team.rank])
     weight = np.ones(rows, np.float32) if weight is None else np.asarray(weight)
 
-    picked = np.arange(rows) if total <= size else _pick(crew, ids, weight, seed, size)
-    parts = crew.distinct(team.gather_arrays(ids=ids[picked], weight=weight[picked], **_pack(x, picked)))
-    order = np.argsort(_joined(parts, "ids"))
-    return fit_bins(_unpack(x, parts, order), weight=_joined(parts, "weight")[order], **settings)
+    def exchange(own: np.ndarray) -> list[Arrays]:
+        return crew.distinct(team.gather_arrays(ids=ids[own], weight=weight[own], **_pack(x, own)))
+
+    def unite(parts: list[Arrays]) -> tuple[Any, np.ndarray, np.ndarray]:
+        """The rows in the order of their ids, their weights, and the place that each had in `parts`."""
+        order = np.argsort(_joined(parts, "ids"))
+        return _unpack(x, parts, order), _joined(parts, "weight")[order], order
+
+    parts = exchange(np.arange(rows) if total <= size else _pick(crew, ids, weight, seed, size))
+    sample, sample_weight, _ = unite(parts)
+    options = arguments.kwargs
+    limits = check_limits(total, options["max_bins"], options["max_levels"], size, options["rare_values"])
+    if not limits.rare_values:
+        return fit_bins(sample, weight=sample_weight, **settings)
+
+    # Each process offers its own first rows with rare values. The first of all are among them.
+    schema = given_schema(sample, options["categorical"], options["missing"])
+    counts = cuts.integer_weights(np.where(sample_weight >= floats.TINY, sample_weight, np.float32(0)))
+    with team.checking():
+        seen = {
+            feature: few[0]
+            for feature, given in enumerate(sample_columns(sample, slice(None), counts))
+            if (few := rare.few_values(schema, feature, *given, limits.max_bins, limits.max_levels))
+        }
+        offered = np.zeros(rows, bool)
+        for _, found, _ in rare.find_rare(x, weight, seen, schema.missing, ids):
+            offered[found] = True
+    joint, joint_weight, order = unite(parts + exchange(np.flatnonzero(offered)))
+    return host_bins(joint, joint_weight, seed, schema, limits, np.flatnonzero(order < size))
 
 
 def _form(x: Any) -> dict[str, Any]:
@@ -90,7 +116,7 @@ def _pack(x: Any, picked: np.ndarray) -> Arrays:
             used, values = np.unique(values, return_inverse=True)
             texts = [column.texts[code] for code in used.tolist()]
         arrays |= {f"values{feature}": values, f"null{feature}": column.null}
-        notes.append([column.kind, column.categorical, bool(whole.null.all()), texts])
+        notes.append([column.kind, column.categorical, bool(whole.null.all()), texts, column.dtype.name])
     return arrays | {"notes": np.frombuffer(json.dumps(notes).encode(), np.uint8)}
 
 
@@ -108,13 +134,16 @@ def _unpack(like: Any, parts: list[Arrays], order: np.ndarray) -> Any:
 
 def _unite(name: str, feature: int, parts: list[Arrays], notes: Any) -> Column:
     """One column from each process's piece. The type of a piece that is all nulls is an accident, and is not read."""
-    types = {(kind, coded) for kind, coded, blank, _ in notes if not blank} or {tuple(notes[0][:2])}
+    types = {(kind, coded) for kind, coded, blank, *_ in notes if not blank} or {tuple(notes[0][:2])}
     if len(types) > 1:
         found = sorted(KINDS[kind] + " as categories" * (coded and kind != "text") for kind, coded in types)
         raise ValueError(
             f"{name} must have one type, but it holds {found[0]} in one process and {found[1]} in another."
         )
     (kind, coded), texts = types.pop(), sorted({text for note in notes for text in note[3]})
+    widths = sorted({note[4] for note in notes if not note[2] and note[4].startswith("float")})
+    if coded and len(widths) > 1:
+        raise ValueError(f"{name} has {widths[0]} categories in one process and {widths[1]} in another. Cast it.")
     pieces = [part[f"values{feature}"] for part in parts]
     if kind == "text":
         place = {text: number for number, text in enumerate(texts)}
@@ -131,4 +160,4 @@ def _unite(name: str, feature: int, parts: list[Arrays], notes: Any) -> Column:
     null = _joined(parts, f"null{feature}")
     values = np.zeros(len(null), present.dtype)
     values[~null] = present
-    return Column(kind, values, null, texts, coded)
+    return Column(kind, values, null, texts, coded, source=np.dtype(widths[0]) if coded and widths else None)

@@ -10,11 +10,11 @@ import numpy as np
 from hessboost_jax._arithmetic.pytrees import is_traced
 from hessboost_jax._boosting import schedules
 from hessboost_jax._boosting.chunks import warn_if_coarse
-from hessboost_jax._boosting.fit import refuse_alike_trees, with_classes
+from hessboost_jax._boosting.fit import refuse_alike_trees, with_classes, with_flat_labels
 from hessboost_jax._boosting.loop import check_patience
 from hessboost_jax._boosting.start import MAX_ROUNDS
 from hessboost_jax._boosting.status import describe, refuse_conflicts
-from hessboost_jax._data.bins import fit_bins
+from hessboost_jax._data.bins import SAMPLE_SIZE, fit_bins
 from hessboost_jax._data.dataset import Dataset, dataset
 from hessboost_jax._data.inputs import read_features
 from hessboost_jax._objectives.metrics import Scorer, normalise_metrics, resolve_metrics
@@ -48,6 +48,7 @@ def cross_validate(
     offset: Any = None,
     categorical: Sequence[int | str] | None = None,
     max_bins: int = 255,
+    sample_size: int = SAMPLE_SIZE,
     missing: float | None = None,
     seed: int = 0,
     metrics: Any = None,
@@ -85,8 +86,16 @@ def cross_validate(
     refuse_alike_trees(config, stacked, schedule)
 
     x = read_features(X)
-    bins = fit_bins(x, max_bins=max_bins, weight=weight, categorical=categorical, seed=seed, missing=missing)
-    data = dataset(bins, x, y, weight=weight, group=group, offset=offset)
+    bins = fit_bins(
+        x,
+        max_bins=max_bins,
+        weight=weight,
+        categorical=categorical,
+        seed=seed,
+        missing=missing,
+        sample_size=sample_size,
+    )
+    data = with_flat_labels(config, dataset(bins, x, y, weight=weight, group=group, offset=offset))
     config = with_classes(config, data)
     task = resolve_task(config, data)
     check_labels(task, data)

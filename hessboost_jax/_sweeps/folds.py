@@ -19,7 +19,7 @@ def assign_folds(folds: Any, split: str | None, y: Any, group: Any, counted: np.
 
     `group` numbers the groups from 0, or is None.
     """
-    folds = columns.plain("folds", folds)
+    folds = columns.flat(columns.plain("folds", folds))
     if np.ndim(folds):
         if split is not None:
             raise ValueError(f"split={split!r} has no effect when folds gives each row's fold; leave it out.")
@@ -43,6 +43,7 @@ def assign_folds(folds: Any, split: str | None, y: Any, group: Any, counted: np.
 
 def _strata(y: Any, counted: np.ndarray, count: int) -> np.ndarray:
     """The labels if they are whole numbers; else runs of `count` neighbouring labels."""
+    y = columns.flat(y)
     if not isinstance(y, np.ndarray | jax.Array) or y.ndim != 1:
         raise ValueError("split='stratified' needs y of shape [rows]. For other labels, give each row's fold in folds.")
     y = np.where(counted, np.asarray(y), 0)

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from hessboost_jax._arithmetic.pytrees import is_traced
 from hessboost_jax._data.inputs import prepare
+from hessboost_jax._data.unseen import check_levels
 from hessboost_jax._trees.model import Model
 
 _BLOCK_CELLS = 1 << 24
@@ -30,6 +31,7 @@ def in_blocks(
     Host rows go in blocks of one shape, unless the model, `offset` or `others` are traced. One block is copied while
     the last is walked, and the device holds no more. On the CPU, a long walk has a block under way on each core.
     """
+    check_levels(model.schema, model.levels, x)
     whole = is_traced(model, x, offset, others) or x.ndim < 2 or not math.prod(x.shape)
     cores = 1 if whole else _cores(model, x, offset)
     if whole or (cores == 1 and isinstance(x, jax.Array)):

@@ -15,6 +15,7 @@ from hessboost_jax._data import columns
 from hessboost_jax._data.bins import Bins
 from hessboost_jax._data.inputs import check_features, prepare
 from hessboost_jax._data.schema import Schema, device_keys, narrow, numeric_array
+from hessboost_jax._data.unseen import check_levels
 from hessboost_jax._settings import checks
 from hessboost_jax._sharding.rowwise import where_rows_lie
 from hessboost_jax._trees import walk
@@ -32,6 +33,7 @@ def encode(model: Model | Bins, X: Any) -> Any:
     """
     schema = schema_of(model)
     x = check_features(schema, X)
+    check_levels(schema, model.levels, x)
     # The result's type must not depend on where `X` lies, as an exported function takes just one.
     on_device = isinstance(x, jax.Array) and not is_traced(x)
     return prepare(schema, np.asarray(x) if on_device and schema.lenient else x)
@@ -115,6 +117,8 @@ def _offset(model: Model, x: Any, offset: Any) -> Any:
         return None
     offset, batch = narrow(numeric_array("offset", columns.plain("offset", offset))), x.shape[:-1]
     full = batch if model.head.flat else (*batch, model.num_outputs)
+    if offset.shape == (*batch, 1):
+        offset = offset.reshape(batch)
     if offset.shape not in ((), batch, full):
         raise ValueError(f"offset must be a number or have shape {full}; got {offset.shape}.")
     return offset.reshape(offset.shape + (1,) * (len(full) - offset.ndim))

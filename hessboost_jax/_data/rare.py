@@ -1,0 +1,185 @@
+"""The values that the sample missed, in columns that would give each value a bin.
+
+A flag that is set in a few of millions of rows is often absent from the sample, and no tree could then split on it. So
+a column that has *few values* in the sample is read in full: a numeric one with at most `max_bins`, or a categorical
+one with fewer than `max_levels`. Its first `MOST_ROWS` rows with another value join its sample, each with an integer
+weight of 1, which is too little to move a quantile. Other columns, and so most dense data, are read no further.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from hessboost_jax._arithmetic import floats, keys
+from hessboost_jax._data import columns, cuts
+from hessboost_jax._data.frames import Frame, canonical_numbers, label_positions
+from hessboost_jax._data.schema import Schema, fits_float32, float_keys, is_missing, level_numbers, narrow, widen
+from hessboost_jax._data.series import Column
+from hessboost_jax._data.sparse import Sparse
+
+MOST_ROWS = 1 << 16
+_BLOCK_ROWS, _BLOCK_COLUMNS = 1 << 16, 32
+_THREADS = 8
+_COMPARED_IN_TURN = 8
+"""Up to so many values, a comparison with each is quicker than a sort."""
+
+
+def _comparable(values: np.ndarray) -> np.ndarray:
+    """NumPy sorts short types slowly, and bfloat16 wrongly if it holds NaN."""
+    return narrow(values) if fits_float32(values.dtype) else values
+
+
+def _is_present(column: Column, values: np.ndarray, missing: float | None) -> np.ndarray:
+    if column.kind == "text":
+        return np.ones(len(values), bool)
+    if fits_float32(values.dtype):
+        return float_keys(narrow(values), missing) != keys.MISSING
+    return ~is_missing(widen(values), missing)
+
+
+def few_values(
+    schema: Schema, feature: int, column: Column, counts: np.ndarray, max_bins: int, max_levels: int
+) -> tuple[Column, np.ndarray] | None:
+    """The distinct values of a column's sample and their weights, if they are few."""
+    limit = max_levels - 1 if column.categorical or feature in schema.categorical else max_bins
+    # The first rows give most columns away. NaN and the named missing value may come on top of the limit.
+    head = slice(4 * limit + 8)
+    if len(np.unique(_comparable(column.values[head][counts[head] > 0]))) > limit + 2:
+        return None
+    values, counts = _comparable(column.values[counts > 0]), counts[counts > 0]
+    if len(counts) and counts.min() == counts.max():
+        values, times = np.unique(values, return_counts=True)
+        counts = times * counts[0]
+    else:
+        values, run = np.unique(values, return_inverse=True)
+        counts = np.bincount(run, counts, len(values))
+    if _is_present(column, values, schema.missing).sum() > limit:
+        return None
+    return column._replace(values=values, null=np.zeros(len(values), bool)), counts.astype(np.int32)
+
+
+def _outside(values: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """The places of the values that are neither NaN nor in `seen`."""
+    values = _comparable(values)
+    if len(seen) <= _COMPARED_IN_TURN:
+        other = values == values
+        for value in seen:
+            other &= values != value
+        return np.flatnonzero(other)
+    ordered = np.sort(values)
+    distinct = np.append(ordered[:1], ordered[1:][ordered[1:] > ordered[:-1]])
+    new = distinct[~np.isin(distinct, seen)]
+    return np.flatnonzero(np.isin(values, new)) if len(new) else np.zeros(0, np.intp)
+
+
+def _in_frame(x: Frame, feature: int, seen: Column) -> tuple[np.ndarray, np.ndarray]:
+    column, known = x.columns[feature], seen.values
+    # A sample from several processes has its own codes.
+    if column.kind == seen.kind == "text" and column.texts is not seen.texts:
+        known = label_positions(column.texts, [seen.texts[code] for code in known.tolist()])
+    rows = _outside(column.values, known)
+    rows = rows[~column.null[rows]]
+    return rows, column.values[rows]
+
+
+def _in_sparse(by_column: Any, feature: int, seen: Column) -> tuple[np.ndarray, np.ndarray]:
+    stored = slice(*by_column.indptr[feature : feature + 2])
+    rows, values = by_column.indices[stored], by_column.data[stored]
+    if 0 not in seen.values:  # Then the entries that are not stored are rare too.
+        rows, values = np.arange(by_column.shape[0]), by_column[:, [feature]].toarray()[:, 0]
+    places = _outside(values, seen.values)
+    return rows[places], values[places]
+
+
+def _in_array(x: np.ndarray, seen: Mapping[int, Column]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """A block at a time, as a column of a row-major array is slow to read alone."""
+
+    def search(features: list[int], first: int) -> list[np.ndarray]:
+        block = np.ascontiguousarray(x[first : first + _BLOCK_ROWS, features].T)
+        return [first + _outside(values, seen[f].values) for f, values in zip(features, block, strict=True)]
+
+    every = list(seen)
+    with ThreadPoolExecutor(_THREADS) as pool:
+        # A pool takes no work once the main thread has ended.
+        each: Any = pool.map if len(x) > _BLOCK_ROWS and threading.main_thread().is_alive() else map
+        for start in range(0, len(every), _BLOCK_COLUMNS):
+            features = every[start : start + _BLOCK_COLUMNS]
+            blocks = each(functools.partial(search, features), range(0, len(x), _BLOCK_ROWS))
+            for feature, parts in zip(features, zip(*blocks, strict=True), strict=True):
+                rows = np.concatenate(parts)
+                yield rows, x[rows, feature]
+
+
+def find_rare(
+    x: Any, weight: Any, seen: Mapping[int, Column], missing: float | None, ids: np.ndarray | None = None
+) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Each feature of `seen`, with the host rows that join its sample, and their values. `ids` orders the rows."""
+    if isinstance(x, Frame):
+        found: Any = (_in_frame(x, *item) for item in seen.items())
+    elif isinstance(x, Sparse):
+        by_column = x.matrix.tocsc() if seen else None
+        found = (_in_sparse(by_column, *item) for item in seen.items())
+    else:
+        found = _in_array(x, seen)
+    counted = columns.counted(weight)
+    for feature, (rows, values) in zip(seen, found, strict=True):
+        if counted is not None:
+            rows, values = rows[counted[rows]], values[counted[rows]]
+        places = np.flatnonzero(_is_present(seen[feature], values, missing))
+        places = (places if ids is None else places[np.argsort(ids[rows[places]])])[:MOST_ROWS]
+        yield feature, rows[places], values[places]
+
+
+def with_rare_values(
+    x: Any, weight: Any, sample: Iterator[tuple[Column, np.ndarray]], schema: Schema, max_bins: int, max_levels: int
+) -> Iterator[tuple[int, tuple[Column, np.ndarray]]]:
+    """The columns of the `sample` of host rows, numbered. Those with few values come last, with their rare ones."""
+    few = {}
+    for feature, given in enumerate(sample):
+        if (found := few_values(schema, feature, *given, max_bins, max_levels)) is None:
+            yield feature, given
+        else:
+            few[feature] = found
+    for feature, _, values in find_rare(x, weight, {f: column for f, (column, _) in few.items()}, schema.missing):
+        column, counts = few[feature]
+        counts, values = np.append(counts, np.ones(len(values), np.int32)), _comparable(values)
+        column = column._replace(values=np.append(column.values.astype(values.dtype), values), null=counts == 0)
+        yield feature, (canonical_numbers(column) if isinstance(x, Frame) else column, counts)
+
+
+@functools.partial(jax.jit, static_argnums=(5, 6))
+def choose_again(
+    x: Array,
+    weight: Array | None,
+    features: Array,
+    few: Array,
+    chosen: cuts.Chosen,
+    missing: float | None,
+    choose: Callable[[Array, Array, int], cuts.Chosen],
+) -> Array:
+    """On the device: `chosen.table`, which has a row for each of `features`, with the rare values of the `few`."""
+    x, weight = lax.stop_gradient((x, weight))
+    ranks = jnp.cumsum(few, dtype=jnp.int32)
+
+    def complete(done: Array, table: Array) -> Array:
+        row = (ranks <= done).sum(dtype=jnp.int32)
+        seen, counts = chosen.values[row], chosen.weight[row]
+        column = float_keys(lax.dynamic_index_in_dim(x, features[row], 1), missing)
+        unseen = ((column != keys.MISSING) & (level_numbers(seen[None], column) == 0))[:, 0]
+        unseen = unseen if weight is None else unseen & (weight >= floats.TINY)
+
+        def with_unseen() -> Array:
+            rare = cuts.gather(column[:, 0], unseen, min(MOST_ROWS, len(x)))
+            ones = (rare != keys.BEYOND).astype(jnp.int32)
+            return choose(jnp.concatenate([seen, rare]), jnp.concatenate([counts, ones]), table.shape[1]).table
+
+        return lax.dynamic_update_index_in_dim(table, lax.cond(unseen.any(), with_unseen, lambda: table[row]), row, 0)
+
+    return lax.fori_loop(np.int32(0), ranks[-1], complete, chosen.table)
