@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import jax
+import metal
 import numpy as np
 import pytest
 import runs
@@ -71,6 +72,12 @@ def test_a_jitted_call_finds_the_same_rare_values(most_rows, monkeypatch):
         assert tables(fit(each, weight)) == tables(hb.fit_bins(each, weight=weight, **OPTIONS))
 
 
+@pytest.mark.parametrize("platform", ["METAL", "mps"])
+def test_metal_has_the_operations_of_the_search(platform):
+    fit = jax.jit(lambda x, weight: hb.fit_bins(x, weight=weight, **OPTIONS))
+    assert not metal.faults(fit.trace(*table()), platform)
+
+
 def test_rare_text_booleans_and_long_integers():
     row = np.arange(ROWS)
     columns = {"town": np.where(row == 11, "Aš", "Oslo"), "flag": row == 11, "id": np.where(row == 11, 2**60 + 1, 5)}
@@ -128,3 +135,12 @@ def test_a_checkpoint_resumes_with_the_bins_that_it_had(tmp_path):
     assert_same(fit(num_rounds=4, checkpoint=tmp_path / "new"), fit(num_rounds=4))
     with pytest.raises(ValueError, match="sample_size was 200000 and is now 1000"):
         fit(num_rounds=4, checkpoint=tmp_path / "new", sample_size=1000)
+
+
+def test_a_checkpoint_by_hand_names_the_setting_that_gives_its_bins(tmp_path):
+    pytest.importorskip("orbax.checkpoint")
+    (x, y), checkpoint = flags(250_000, 1), hb.Checkpoint(tmp_path)
+    old, new = (hb.dataset(hb.fit_bins(x, rare_values=wanted), x, y) for wanted in (False, True))
+    checkpoint.save(hb.init(jax.random.key(0), CONFIG, old, 128), old, FREE)
+    with pytest.raises(ValueError, match=r"X differs.*rare_values=False"):
+        checkpoint.restore(hb.init(jax.random.key(0), CONFIG, new, 128), new, FREE)

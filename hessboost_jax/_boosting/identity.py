@@ -64,8 +64,8 @@ def differences(saved: Record, now: Record) -> list[str]:
             before, after = old.get(name), entries.get(name)
             if before != after and not (" of valid[" in name and old["valid"] != entries["valid"]):
                 found.append(_phrase(_PREFIXES.get(section, "") + name, before, after))
-    rows = now["data"]["the number of rows"]
-    if "fit" not in now and rows > SAMPLE_SIZE and found == [_phrase("X", saved["data"]["X"], now["data"]["X"])]:
+    only_x = found == [_phrase("X", _DIGEST, _DIGEST)]
+    if only_x and "fit" not in now and now["data"]["the number of rows"] > SAMPLE_SIZE:
         found.append("if its bins came from the sample alone, fit_bins(..., rare_values=False) gives them")
     return found
 

@@ -175,11 +175,13 @@ def choose_again(
         unseen = ((column != keys.MISSING) & (level_numbers(seen[None], column) == 0))[:, 0]
         unseen = unseen if weight is None else unseen & (weight >= floats.TINY)
 
-        def with_unseen() -> Array:
+        def with_unseen(*_: Array) -> Array:
             rare = cuts.gather(column[:, 0], unseen, min(MOST_ROWS, len(x)))
             ones = (rare != keys.BEYOND).astype(jnp.int32)
             return choose(jnp.concatenate([seen, rare]), jnp.concatenate([counts, ones]), table.shape[1]).table
 
-        return lax.dynamic_update_index_in_dim(table, lax.cond(unseen.any(), with_unseen, lambda: table[row]), row, 0)
+        # A loop of one turn or none, as Metal has no conditional.
+        new = lax.fori_loop(np.int32(0), unseen.any().astype(jnp.int32), with_unseen, table[row])
+        return lax.dynamic_update_index_in_dim(table, new, row, 0)
 
     return lax.fori_loop(np.int32(0), ranks[-1], complete, chosen.table)
