@@ -9,7 +9,7 @@ import hessboost_jax as hb
 from hessboost_jax._arithmetic import keys
 from hessboost_jax._data import wide
 from hessboost_jax._data.schema import host_keys, narrow, positions
-from hessboost_jax._trees.merge import adopt
+from hessboost_jax._trees.merge import adopt, lacks_levels
 from hessboost_jax._trees.validate import validate
 
 ROWS = 400
@@ -96,7 +96,7 @@ def test_without_categories_there_are_no_level_tables():
 
 @pytest.mark.core
 def test_under_jit_and_vmap():
-    old, new = CASES["narrow on both sides"]
+    old, new = CASES["narrow on both sides"][0], table(9, SMALL / 7, SMALL * 2)
     models, bins = [random_model(fit(old), seed) for seed in (0, 1)], fit(new)
     stacked = jax.jit(jax.vmap(adopt, (0, None)))(jax.tree.map(lambda *arrays: np.stack(arrays), *models), bins)
     for member, model in enumerate(models):
@@ -104,6 +104,30 @@ def test_under_jit_and_vmap():
         validate(merged)
         check_lookup(bins, merged, lookup, new)
         assert_same(hb.predict(merged, new), hb.predict(model, new))
+
+
+def test_a_traced_init_keeps_the_shapes_of_a_model():
+    x = CASES["narrow on both sides"][0]
+    data = hb.dataset(fit(x), x, x[:, 2])
+    start = jax.jit(lambda model, data: hb.init(jax.random.key(0), hb.Config(), data, 9, model=model))
+    model = hb.init(jax.random.key(0), hb.Config(), data, 9).model
+    found, statuses = jax.lax.scan(lambda model, _: ((s := start(model, data)).model, s.status), model, length=3)
+    assert_same(found, model)
+    assert not statuses.any()
+
+    crowded = CASES["narrow on both sides"][1]
+    failed = start(model, hb.dataset(fit(crowded), crowded, x[:, 2]))
+    assert_same(failed.model, model)
+    with pytest.raises(ValueError, match=r"more new levels.*outside jit"):
+        hb.check(failed)
+
+
+def test_traced_bins_with_more_room_for_levels_widen_the_model():
+    old, new = table(0, SMALL, SMALL[:5]), table(9, SMALL, SMALL * 3)
+    model, bins = random_model(fit(old)), fit(new)
+    merged, lookup = jax.jit(adopt)(model, bins)
+    assert not lacks_levels(lookup, bins)
+    check_lookup(bins, merged, lookup, new)
 
 
 def test_float32_thresholds_keep_their_rounding_boundary_at_full_width():

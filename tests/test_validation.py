@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 import runs
 from runs import HELD_OUT, ROWS, RUNS, SAMPLED, assert_same_bytes
+from spread_runs import mesh
 
 import hessboost_jax as hb
+from hessboost_jax._boosting import validation
 from hessboost_jax._objectives.links import Head
 
 HASTY = SAMPLED.replace(learning_rate=0.7, min_child_samples=2)
@@ -51,6 +53,8 @@ def test_patience_keeps_the_best_round_over_several_calls():
     for _ in range(best // 10):
         unstopped = train_watched(unstopped, data, valid, 99)[0]
     assert_same_bytes(hb.leaves(unstopped.model)[:best], hb.leaves(state.model)[:best])
+    with pytest.raises(ValueError, match=r"init\(model="):
+        hb.check(train_watched(state.replace(model=unstopped.model), data, valid, 12)[0])
 
 
 def test_traced_validation_labels_that_cannot_be_scored_set_the_status():
@@ -76,6 +80,63 @@ def test_fit_returns_the_best_round_whether_or_not_patience_runs_out(patience):
     assert_same_bytes(model, runs.fit("regression", hyper=HASTY, num_rounds=best)[0])
 
 
+def training_rows_first(**options):
+    x, y, _ = runs.arrays("regression")
+    valid = {"train": (x, y), "valid": runs.arrays("regression", HELD_OUT, 1)}
+    return runs.fit("regression", hyper=HASTY, patience=3, valid=valid, **options)
+
+
+def test_early_stopping_passes_over_the_training_set():
+    assert_same_bytes(training_rows_first(), runs.fit("regression", hyper=HASTY, patience=3))
+
+
+def test_a_checkpoint_with_a_best_score_of_the_training_set_ends_by_that_set(tmp_path, monkeypatch):
+    pytest.importorskip("orbax.checkpoint")
+    with monkeypatch.context() as patch:
+        patch.setattr(validation, "watched_set", lambda *_: 0)
+        expected = training_rows_first(num_rounds=20)
+        training_rows_first(num_rounds=3, checkpoint=tmp_path / "first")
+    assert_same_bytes(training_rows_first(num_rounds=20, checkpoint=tmp_path / "first"), expected)
+    training_rows_first(num_rounds=3, checkpoint=tmp_path / "second")
+    assert_same_bytes(training_rows_first(checkpoint=tmp_path / "second"), training_rows_first())
+
+
+def test_which_sets_are_the_training_set():
+    data, valid = runs.datasets("regression")
+    (x, y, _), held_out = runs.arrays("regression"), np.asarray(data.weight) == 0
+    words = jax.tree.map(lambda array: array[::-1] if array is data.words else array, data)
+    for sets, expected in [
+        ((data, valid), 1),
+        ((valid, data), 0),
+        ((data, hb.dataset(data.bins, x, y), valid), 2),
+        ((data.replace(y=np.where(held_out, 9, y)), valid), 1),
+        ((data,), 0),
+        ((data, data), 0),
+        ((data, data.replace(weight=held_out), valid), 1),
+        ((data, data.replace(y=-y), valid), 1),
+        ((data, hb.dataset(data.bins, x[::-1], y), valid), 1),
+        ((data, words, valid), 1),
+    ]:
+        assert validation.watched_set(data, sets) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [0, 3])
+def test_the_training_set_is_passed_over_when_traced_or_sharded(devices):
+    data, valid = runs.datasets("regression")
+    sets = collections.OrderedDict(whole=data)
+    data = hb.shard(data, mesh(devices)) if devices else data
+    sets |= {"train": data, "valid": valid}
+
+    @jax.jit
+    def train(data, sets):
+        return hb.train(runs.start("regression", data), data, HASTY, 50, valid=sets, patience=3)[0]
+
+    state = train(data, sets)
+    assert_same_bytes(hb.trim(state.model), runs.fit("regression", hyper=HASTY, patience=3)[0])
+    assert (state.stopped, hb.train_step(state, data, HASTY)[0].status) == (True, 0)
+
+
 def test_a_set_with_other_bins_is_refused():
     data, (x, y) = runs.datasets("regression")[0], runs.table(HELD_OUT, 1)
     state = runs.start("regression", data)
@@ -90,7 +151,7 @@ def test_a_dict_that_jit_may_have_sorted_gets_a_warning():
     def train(sets):
         return hb.train(runs.start("regression", data), data, SAMPLED, 0, valid=sets, patience=1)
 
-    with pytest.warns(UserWarning, match="follows 'train'"):
+    with pytest.warns(UserWarning, match=r"first of \['train', 'valid'\]"):
         jax.eval_shape(train, {"valid": valid, "train": data})
     assert list(jax.eval_shape(train, collections.OrderedDict(valid=valid, train=data))[1]) == ["train", "valid"]
 

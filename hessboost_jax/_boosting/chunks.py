@@ -55,21 +55,36 @@ def run_chunks(
         record = identity.of_state(state, data, hyper) | identity.of_fit(sets, settings)
         keeper = Keeper(checkpoint, state, record, schedule)
         position = keeper.resume(position, num_rounds)
+    watched = None if patience is None else _watched_set(position, int(state.round), data, sets)
     # A saved run that is over needs no compiled loop. A run of no rounds does, to check its data and name its metrics.
     if position.done == 0 or not _is_over(position, num_rounds):
-        positions = _chunks(position, data, hyper, num_rounds, sets, metrics, patience, schedule, keeper)
+        positions = _chunks(position, data, hyper, num_rounds, sets, metrics, patience, watched, schedule, keeper)
         position = _follow(position, positions, num_rounds, keeper, Bar(progress, num_rounds))
 
     state, done, history, coarseness = position
     warn_if_coarse(coarseness, stacklevel=3)
     if patience is not None:
         if num_rounds and state.best.score == np.inf:
-            first = next(iter(sets))
-            raise ValueError(f"The first metric on valid[{first!r}] was never finite, so no round is the best.")
+            name = list(sets)[watched or 0]
+            raise ValueError(f"The first metric on valid[{name!r}] was never finite, so no round is the best.")
         state = validation.rewind(state)
     rest = np.full(num_rounds - done, np.nan, np.float32)
     history = {name: {key: np.append(curve, rest) for key, curve in each.items()} for name, each in history.items()}
     return trim(state.model), history
+
+
+def _watched_set(position: Position, first_round: int, data: Dataset, sets: dict[str, Dataset]) -> int:
+    """The number of the set that early stopping follows.
+
+    A checkpoint can hold a best score of the training set, which no other set's can be compared with. Such a run ends
+    by the set that it began with.
+    """
+    watched, best = int(validation.watched_set(data, tuple(sets.values()))), position.state.best
+    if watched and position.done and (rounds := int(best.rounds) - first_round) > 0:
+        scores = [next(iter(curves.values()))[rounds - 1] for curves in position.history.values()]
+        if abs(scores[0]) == abs(float(best.score)) != abs(scores[watched]):
+            return 0
+    return watched
 
 
 def _is_over(position: Position, num_rounds: int) -> bool:
@@ -84,6 +99,7 @@ def _chunks(
     sets: dict[str, Dataset],
     metrics: Any,
     patience: int | None,
+    watched: int | None,
     schedule: Any,
     keeper: Keeper | None,
 ) -> Iterator[Position]:
@@ -94,7 +110,9 @@ def _chunks(
         size = min(size if keeper is None else keeper.limit(done, size), num_rounds - done)
         before, began = int(state.round), time.perf_counter()
         tables = schedules.tabulate(schedule, state.round, _CHUNK)
-        state, sums, scores, coarse = loop.run(state, data, hyper, rows, sums, tables, patience, size, _CHUNK, metrics)
+        state, sums, scores, coarse = loop.run(
+            state, data, hyper, rows, sums, tables, patience, size, _CHUNK, metrics, watched
+        )
         check(state)
         seconds = time.perf_counter() - began + 1e-6
         # A stopped state has gone back to its best round, which is `patience` rounds before the last.

@@ -13,7 +13,7 @@ from hessboost_jax._arithmetic.pytrees import is_traced
 from hessboost_jax._boosting import schedules, spread, validation
 from hessboost_jax._boosting.start import MAX_ROUNDS
 from hessboost_jax._boosting.state import State
-from hessboost_jax._boosting.step import admit, boost, check_step, note_faults, task_of
+from hessboost_jax._boosting.step import admit, boost, check_step, note_faults, task_of, track_model
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._objectives.metrics import normalise_metrics, resolve_metrics
 from hessboost_jax._settings import checks
@@ -57,8 +57,9 @@ def train(
         num_rounds: Static.
         valid: Data sets by name, made with the bins of `data`. They are scored after each round.
         metrics: A name, a function or a `Metric`, or a list of them. By default, the objective's own.
-        patience: Stop once the first metric on the first set has not improved for this many rounds. The model and the
-            margin then go back to the best round, and `state.stopped` is set. It may be traced.
+        patience: Stop once the first metric has not improved for this many rounds, on the first set that is not the
+            training set, if there is one. The model and the margin then go back to the best round, and
+            `state.stopped` is set. It may be traced.
         schedule: `{field of Hyper: function of the round}`, such as optax's schedules; or one function, for the
             learning rate. Rounds are counted from the start of the model.
 
@@ -73,7 +74,8 @@ def train(
         if patience is None and done + num_rounds > state.model.max_rounds:
             raise ValueError(
                 f"num_rounds={num_rounds} does not fit in the tree buffer, which has room for "
-                f"{state.model.max_rounds - done} more. Give init a larger max_rounds."
+                f"{state.model.max_rounds - done} more. Give init a larger max_rounds; init(model=...) keeps the "
+                "trees so far."
             )
         metrics, patience = normalise_metrics(metrics), check_patience(patience)
         sets = validation.check_valid(state, data, valid, metrics, patience)
@@ -124,22 +126,28 @@ def run(
     limit: Array | None,
     turns: int,
     metrics: Any,
+    watched: Array | int | None = None,
 ) -> Progress:
-    """`turns` rounds, or only `limit` of them. `sums` are the validation sets', if they are known."""
+    """`turns` rounds, or only `limit` of them.
+
+    `sums` are the validation sets', and `watched` is the number of the set that `patience` follows, if they are known.
+    """
     if isinstance(data, Sharded):
         settings = hyper, tables, patience, limit
 
         def on_shard(state: State, part: Dataset, sets: Any, sums: Any, hyper: Hyper, *rest: Any) -> Progress:
-            return run(state, part, hyper, sets, sums, *rest, turns, metrics)
+            return run(state, part, hyper, sets, sums, *rest, turns, metrics, watched)
 
         state, sums, rest = spread.rounds(on_shard, spread.placed(state, data), data, sets, sums, *settings)
         return Progress(state, sums, *rest)
     task = task_of(state, data)
-    state = admit(state, data, task)
+    # Only fit gives a limit. It makes many short calls, on rows that no caller can reach.
+    state = admit(state, data, task, every_row=limit is None)
     for rows in sets:
         state = note_faults(state, validation.set_faults(state, data, rows))
     if patience is not None:
         state = validation.begin_watch(state)
+        watched = validation.watched_set(data, sets) if watched is None else watched
 
     columns = data.bins.layout.packing.by_column(data.words)
     record = functools.partial(plain_on_metal, lambda curve, at, score: curve.at[at].set(score))
@@ -155,10 +163,10 @@ def run(
             for curves, result in zip(progress.scores, results, strict=True)
         )
         if patience is not None:
-            _, higher, value = results[0][0]
-            state = validation.watch(
-                state, before.best, jnp.where(added, -value if higher else value, jnp.nan), patience
-            )
+            loss = jnp.float32("nan")
+            for place, ((_, higher, value), *_) in enumerate(results):
+                loss = jnp.where(added & (watched == place), -value if higher else value, loss)
+            state = validation.watch(state, before.best, loss, patience)
         return Progress(state, sums, scores, jnp.maximum(progress.coarseness, jnp.where(added, info.coarseness, 0)))
 
     def goes_on(carry: tuple[Array, Progress]) -> Array:
@@ -176,8 +184,8 @@ def run(
     if turns == 0:
         return progress
     if patience is None and limit is None:
-        return lax.fori_loop(np.int32(0), np.int32(turns), turn, progress)
-    progress = lax.while_loop(goes_on, lambda carry: (carry[0] + 1, turn(*carry)), (jnp.int32(0), progress))[1]
-    if patience is None:
-        return progress
-    return progress._replace(state=validation.rewind(progress.state, progress.state.stopped))
+        progress = lax.fori_loop(np.int32(0), np.int32(turns), turn, progress)
+    else:
+        progress = lax.while_loop(goes_on, lambda carry: (carry[0] + 1, turn(*carry)), (jnp.int32(0), progress))[1]
+    end = progress.state if patience is None else validation.rewind(progress.state, progress.state.stopped)
+    return progress._replace(state=track_model(state, end))

@@ -10,7 +10,7 @@ from jax import Array
 
 from hessboost_jax._arithmetic import floats, hashing
 from hessboost_jax._arithmetic.pytrees import is_traced, off_mesh
-from hessboost_jax._boosting import binned, spread
+from hessboost_jax._boosting import binned, checksums, spread
 from hessboost_jax._boosting.state import UNWATCHED, Best, State, check
 from hessboost_jax._boosting.status import MESSAGES, Fault, data_faults, flag, refuse_derivatives
 from hessboost_jax._data.dataset import Dataset
@@ -21,7 +21,7 @@ from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._sharding.sharded import Sharded, checkable, checked_margin, into_slots, stored
 from hessboost_jax._trees import walk
-from hessboost_jax._trees.merge import Lookup, adopt
+from hessboost_jax._trees.merge import Lookup, adopt, lacks_levels
 from hessboost_jax._trees.model import Model, check_single, empty_model, map_rounds
 
 MAX_ROUNDS = 1 << 24
@@ -146,6 +146,7 @@ def _new_state(
         sums=sums,
         seed=seed,
         fingerprint=data.fingerprint,
+        checksums=checksums.of_run(model, data),
         best=Best(rounds=jnp.asarray(UNWATCHED), score=jnp.float32(0), sums=jnp.zeros_like(sums)),
         config=config,
         **rest,
@@ -205,6 +206,7 @@ def _go_on(
         rounds = walk.rounds_between(model, first, max_rounds)
         sums = binned.add_marked(model, binned.read_bins(data, lookup), origin, rounds)
     status |= flag(Fault.NO_MARGIN, (first > 0) & (margin is None))
+    status |= flag(Fault.LEVELS_FULL, lacks_levels(lookup, data.bins))
     kept = origin if config.boosting == "dart" else None
     state = _new_state(seed, config, data, model, sums, status, first_walkable=first, origin=kept, lookup=lookup)
     return state.replace(began_from=began_from)

@@ -1,11 +1,15 @@
 """The state of a run."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from hessboost_jax._arithmetic.pytrees import Replaceable, is_traced, pytree, static
-from hessboost_jax._boosting.status import describe
+from hessboost_jax._boosting.checksums import UNKNOWN, Checksums, of_model
+from hessboost_jax._boosting.status import MESSAGES, Fault, describe
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._sharding.placement import Placement, to_rows
@@ -44,6 +48,7 @@ class State(Replaceable):
         stopped: Whether `patience` has run out.
         sums: float32[outputs, rows], the trees' running sum.
         fingerprint: That of the rows.
+        checksums: Of the model and the rows that `sums` stands for.
         first_walkable: int32. Rounds from this one on split only at the edges of the bins.
         origin: For DART, `sums` before that round; else None.
         lookup: The bins in the model's terms, or None if the model was begun on them.
@@ -57,6 +62,7 @@ class State(Replaceable):
     sums: Array
     seed: Array
     fingerprint: Array
+    checksums: Checksums
     first_walkable: Array
     origin: Array | None
     lookup: Lookup | None
@@ -76,9 +82,30 @@ class State(Replaceable):
         sums = self.sums if self.placement is None else to_rows(self.placement, self.sums, self.sums.ndim - 1)
         return self.model.head.by_row(finish_sums(self.model, sums, jnp.asarray(self.round)[..., None, None]))
 
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """A pickle without checksums takes that of its model, and those of the first rows that it is given."""
+        vars(self).update(fields)
+        if "checksums" not in fields:
+            checksum = of_model
+            for _ in np.shape(self.status):
+                checksum = jax.vmap(checksum)  # type: ignore[assignment]
+            sample, rows = (jnp.full(np.shape(self.status), UNKNOWN) for _ in range(2))
+            vars(self)["checksums"] = Checksums(model=checksum(self.model), sample=sample, rows=rows)
+
     def __repr__(self) -> str:
         known = isinstance(self.status, np.ndarray | Array) and not is_traced(self.status)
         return f"State(model={self.model!r}, status={np.asarray(self.status).tolist() if known else '?'})"
+
+
+def with_model_checksum(state: State) -> State:
+    """`state` with the checksum of its model, for one whose model and sums were put in together."""
+    return state.replace(checksums=state.checksums.replace(model=of_model(state.model)))
+
+
+def refuse_edited_model(state: State) -> None:
+    """Raises, on the host, if the model of `state` is not the one that its sums stand for."""
+    if int(of_model(state.model)) != int(state.checksums.model):
+        raise ValueError(f"Cannot go on: {MESSAGES[Fault.OTHER_MODEL]}.")
 
 
 def check(state: State) -> None:

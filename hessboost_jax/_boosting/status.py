@@ -31,18 +31,28 @@ class Fault(enum.IntFlag):
     NO_MARGIN = 128
     NO_SCORE = 256
     OTHER_SETTINGS = 512
+    OTHER_MODEL = 1024
+    LEVELS_FULL = 2048
 
 
 MESSAGES = {
     Fault.NOT_FINITE: "a gradient, a Hessian or a margin was not finite. Check the loss, or lower the learning rate",
-    Fault.FULL: "the tree buffer is full. Give init a larger max_rounds",
+    Fault.FULL: "the tree buffer is full. Give init a larger max_rounds; init(model=...) keeps the trees so far",
     Fault.OTHER_ROWS: "the data set has other rows than the state was made for. To change rows, call init with model=",
     Fault.SETTING: "a traced or scheduled value of Hyper is out of range, or conflicts with the Config",
     Fault.LABELS: "a label or an offset is not finite, or a label does not suit the objective",
     Fault.WEIGHTS: "a weight is negative or not finite, or every weight is zero",
     Fault.OTHER_BINS: "a data set was binned or encoded with other bins than the training set's",
-    Fault.NO_SCORE: "the first metric on the first validation set was never finite, so no round is the best",
+    Fault.NO_SCORE: "the metric that early stopping follows was never finite, so no round is the best",
     Fault.OTHER_SETTINGS: "the processes were given different keys, states, or values of Hyper, patience or a schedule",
+    Fault.OTHER_MODEL: (
+        "state.model was edited or replaced, so state.margin is not its prediction. To go on from another model, make "
+        "a new state with init(model=...)"
+    ),
+    Fault.LEVELS_FULL: (
+        "the bins have more new levels than the model given to init has room for, and a traced init keeps its shapes. "
+        "Call init outside jit and vmap, or close over the model and the data"
+    ),
     Fault.NO_MARGIN: (
         "the model given to init splits between these bins' edges, so its raw predictions are needed: pass them as "
         "margin= to init, and to dataset for each validation set"

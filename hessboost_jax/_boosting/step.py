@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from hessboost_jax._arithmetic import floats
 from hessboost_jax._arithmetic.pytrees import pytree
-from hessboost_jax._boosting import binned, spread, status
+from hessboost_jax._boosting import binned, checksums, spread, status
 from hessboost_jax._boosting.rounds import Gradients, fit_round
 from hessboost_jax._boosting.sampling import drop_rounds
 from hessboost_jax._boosting.start import check_data, check_margin
@@ -90,6 +90,10 @@ def check_step(state: State, data: Dataset, hyper: Hyper) -> None:
     checks.instance("hyper", hyper, Hyper)
     if state.sums.ndim != 2:
         raise ValueError(f"state is a stack of states with leading shape {state.sums.shape[:-2]}; use jax.vmap.")
+    checks.instance("state.model", state.model, Model)
+    shape = state.model.leaves.shape
+    if len(shape) != 4 or not shape[0] or shape[2] < state.config.leaf_limit or shape[1] * shape[3] != len(state.sums):
+        raise ValueError(f"Cannot go on: {status.MESSAGES[Fault.OTHER_MODEL]}.")
     rows = state.sums.shape[1] if state.placement is None else state.placement.rows
     ours, theirs = (rows, state.model.num_features), (data.num_rows, data.bins.schema.num_features)
     if ours != theirs:
@@ -117,11 +121,23 @@ def note_faults(state: State, faults: Array) -> State:
     return state.replace(status=jnp.where(state.status == 0, faults, state.status))
 
 
-def admit(state: State, data: Dataset, task: Task | None) -> State:
-    """`state` with the faults of the data that it is about to be given."""
-    return note_faults(
-        state, status.data_faults(task, data) | flag(Fault.OTHER_ROWS, data.fingerprint != state.fingerprint)
-    )
+def admit(state: State, data: Dataset, task: Task | None, *, every_row: bool = False) -> State:
+    """`state` with the faults of its model, and of the data that it is about to be given.
+
+    Reading `every_row` would slow a single round, so by default only a sample of the binned rows is compared.
+    """
+    name, found = ("rows", checksums.of_rows(data)) if every_row else ("sample", checksums.of_sample(data))
+    same_source, known = data.fingerprint == state.fingerprint, getattr(state.checksums, name)
+    known = jnp.where((known == checksums.UNKNOWN) & same_source, found, known)
+    faults = status.data_faults(task, data) | flag(Fault.OTHER_ROWS, ~same_source | (found != known))
+    faults |= flag(Fault.OTHER_MODEL, checksums.of_model(state.model) != state.checksums.model)
+    return note_faults(state, faults).replace(checksums=state.checksums.replace(**{name: known}))
+
+
+def track_model(before: State, after: State) -> State:
+    """`after` with the checksum of its model, once the rounds of a call are done. A mismatch in `before` stays one."""
+    change = checksums.of_model(after.model) - checksums.of_model(before.model)
+    return after.replace(checksums=after.checksums.replace(model=before.checksums.model + change))
 
 
 @jax.jit
@@ -129,7 +145,8 @@ def _train_step(state: State, data: Dataset, hyper: Hyper) -> tuple[State, Info]
     if isinstance(data, Sharded):
         return spread.step(_train_step, state, data, hyper)
     task = task_of(state, data)
-    return boost(admit(state, data, task), data, hyper, task)
+    new, info = boost(admit(state, data, task), data, hyper, task)
+    return track_model(state, new), info
 
 
 @jax.jit
@@ -138,9 +155,10 @@ def _update(state: State, data: Dataset, hyper: Hyper, grad: Array, hess: Array)
         return spread.step(_update, state, data, hyper, grad, hess)
     state, hyper, enabled = _prepare(admit(state, data, None), hyper, True)
     head = state.model.head
-    return _add_round(
+    new, info = _add_round(
         state, data, hyper, Gradients(head.by_output(grad), head.by_output(usable_hessian(grad, hess))), enabled, None
     )
+    return track_model(state, new), info
 
 
 def _prepare(state: State, hyper: Hyper, wanted: Array | bool) -> tuple[State, Hyper, Array]:

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from hessboost_jax._arithmetic import floats
 from hessboost_jax._arithmetic.pytrees import is_traced, select
-from hessboost_jax._boosting import binned, spread
+from hessboost_jax._boosting import binned, checksums, spread
 from hessboost_jax._boosting.start import check_data
 from hessboost_jax._boosting.state import UNWATCHED, Best, State
 from hessboost_jax._boosting.status import MESSAGES, Fault, data_faults, flag
@@ -20,6 +21,7 @@ from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._objectives.metrics import resolve_metrics
 from hessboost_jax._objectives.task import with_offset
 from hessboost_jax._settings.hyper import Hyper, on_device
+from hessboost_jax._sharding.part import all_rows, total_rows
 from hessboost_jax._sharding.sharded import Sharded, checkable, stored
 from hessboost_jax._trees import walk
 from hessboost_jax._trees.model import map_rounds
@@ -43,8 +45,8 @@ def check_valid(state: State, data: Dataset, valid: Any, metrics: Any, patience:
         and is_traced(sets)
     ):
         warnings.warn(
-            f"Early stopping follows {next(iter(sets))!r}, the first set in valid, but JAX sorts a dict that is passed "
-            "to a transformed function. Use a collections.OrderedDict to keep your order.",
+            f"Early stopping follows the first of {list(sets)} that is not the training set, but JAX sorts a dict that "
+            "is passed to a transformed function. Use a collections.OrderedDict to keep your order.",
             stacklevel=4,
         )
     for name, rows in sets.items():
@@ -118,6 +120,33 @@ def scores_of(state: State, rows: Dataset, sums: Array, hyper: Hyper, metrics: A
     margin = with_offset(task.head, task.head.by_row(walk.finish_sums(state.model, sums, state.round)), rows)
     scorers = resolve_metrics(metrics, task, state.config, rows)
     return [(scorer.name, scorer.higher_is_better, scorer.score(margin, rows, hyper)) for scorer in scorers]
+
+
+def watched_set(data: Dataset, sets: tuple[Dataset, ...]) -> Array | int:
+    """The number of the set that early stopping follows: the first that is not the training set, or else 0."""
+    if len(sets) == 1 or not _has_shapes_of(data, sets[0]):
+        return 0
+    watched: Array | int = 0
+    for number, rows in reversed(list(enumerate(sets))):
+        is_training = _has_shapes_of(data, rows) and _is_training_set(data, rows)
+        watched = jnp.where(is_training, watched, np.int32(number))
+    return watched
+
+
+def _has_shapes_of(data: Dataset, rows: Dataset) -> bool:
+    ours, theirs = ([leaf.shape[1:] for leaf in jax.tree.leaves(each.y)] for each in (data, rows))
+    return (total_rows(data), ours) == (total_rows(rows), theirs)
+
+
+@jax.jit
+def _is_training_set(data: Dataset, rows: Dataset) -> Array:
+    """Whether `rows` has the training rows and labels. Its weights may differ, unless they pick only held-out rows."""
+    (ours, our_weight), (theirs, their_weight) = (all_rows(each, (each.y, each.row_weights)) for each in (data, rows))
+    in_both = (our_weight > 0) & (their_weight > 0)
+    same = (data.fingerprint == rows.fingerprint) & (checksums.of_sample(data) == checksums.of_sample(rows))
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        same &= ((floats.as_float(a) == floats.as_float(b)).reshape(len(a), -1).all(1) | ~in_both).all()
+    return same & in_both.any()
 
 
 def begin_watch(state: State) -> State:

@@ -163,18 +163,31 @@ def _refuse_blurred(
 
 
 def _unite_levels(old: Array, new: Array) -> Array:
-    """Each feature's levels on either side. It is `old` itself when nothing is new."""
+    """Each feature's levels on either side. It is `old` itself when nothing is new.
+
+    Traced levels keep the shape of `old`, so that a model can be the carry of a loop, unless `new` alone is wider. If
+    they do not fit, the result equals `old`, and `lacks_levels` tells.
+    """
     if old is new:
         return old
     if is_traced(old, new):
         both = jnp.sort(jnp.concatenate([old, jnp.full((len(old), 1), keys.BEYOND), new], 1))
-        return jnp.sort(
+        both = jnp.sort(
             jnp.concatenate([both[:, :1], jnp.where(both[:, 1:] == both[:, :-1], keys.BEYOND, both[:, 1:])], 1)
         )
+        width = old.shape[1]
+        return both if new.shape[1] > width else jnp.where((both[:, width] == keys.BEYOND).all(), both[:, :width], old)
     rows = [np.setdiff1d(row, keys.BEYOND) for row in np.concatenate([old, new], 1)]
     width = max(old.shape[1], *(len(row) | 31 for row in rows))
     united = np.stack([np.pad(row, (0, width - len(row)), constant_values=keys.BEYOND) for row in rows])
     return old if np.array_equal(united, old) else jnp.asarray(united)
+
+
+def lacks_levels(lookup: Lookup, bins: Bins) -> Array | bool:
+    """Whether `adopt` found no room for some level of `bins`."""
+    if lookup.level_of_bin is None or bins.levels is None:
+        return False
+    return ((lookup.level_of_bin[:, 1:] == 0) & (bins.levels != keys.BEYOND)).any()
 
 
 def real_levels(levels: Array) -> Array:
