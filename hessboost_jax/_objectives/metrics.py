@@ -1,11 +1,13 @@
 """From the `metrics` argument to functions that score a data set."""
 
+import contextlib
 import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -17,10 +19,10 @@ from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._objectives import named_metrics
 from hessboost_jax._objectives.named_metrics import Formula, Rows
 from hessboost_jax._objectives.task import Task, counted_rows
-from hessboost_jax._settings import checks
+from hessboost_jax._settings import checks, functions
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
-from hessboost_jax._sharding.part import Part, all_rows
+from hessboost_jax._sharding.part import Part, all_rows, is_weighted
 
 _ALIASES = {
     "rmse": ("l2_root", "root_mean_squared_error"),
@@ -50,13 +52,15 @@ class Metric:
 
     Attributes:
         function: `function(prediction, y, weight)`, a JAX function that returns one number for a whole data set.
-            `weight` is all ones if the set has none. A row of weight 0 holds a copy of a row that counts.
+            `weight` is all ones if the set has none. A row of weight 0 holds a copy of a row that counts. A first
+            parameter that is named as the label, such as `y_true`, gets the label, and the second the prediction.
+            `weight` may be keyword-only, also as `sample_weight`; a function without it cannot score a weighted set.
         name: The key in the history; by default the function's name.
         higher_is_better: The direction for early stopping.
         raw: Pass margins in place of predictions. Both include the offset.
     """
 
-    function: Callable[[Array, Any, Array], Any]
+    function: Callable[..., Any]
     _: dataclasses.KW_ONLY
     name: str | None = None
     higher_is_better: bool = False
@@ -65,7 +69,7 @@ class Metric:
     def __post_init__(self) -> None:
         if not callable(self.function) or not isinstance(self.function, Hashable):
             raise TypeError(f"Metric needs a hashable function(prediction, y, weight); got {self.function!r}.")
-        if not _takes_three(self.function):
+        if _weight_passing(self.function) is None:
             raise TypeError(f"A metric must be a JAX function(prediction, y, weight); {self.function!r} takes others.")
         if self.name is None:
             name = getattr(getattr(self.function, "func", self.function), "__name__", "")
@@ -76,14 +80,19 @@ class Metric:
             vars(self)[flag] = checks.flag(flag, getattr(self, flag))
 
 
-def _takes_three(function: Callable[..., Any]) -> bool:
+def _weight_passing(function: Callable[..., Any]) -> str | None:
+    """How a metric takes weights: "third", by a keyword, or "never". None if it cannot be called as a metric."""
     try:
-        inspect.signature(function).bind(*range(3))
-    except TypeError:
-        return False
-    except ValueError:  # It has no signature.
-        pass
-    return True
+        signature = inspect.signature(function)
+    except ValueError:  # It has none.
+        return "third"
+    ways: dict[str, tuple[int, dict[str, None]]] = {"third": (3, {})}
+    ways |= {name: (2, {name: None}) for name in ("weight", "weights", "sample_weight") if name in signature.parameters}
+    for way, (count, named) in (ways | {"never": (2, {})}).items():
+        with contextlib.suppress(TypeError):
+            signature.bind(*range(count), **named)
+            return way
+    return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,15 +147,33 @@ def normalise_metrics(metrics: Any) -> tuple[str | Metric, ...] | None:
 def resolve_metrics(metrics: Any, task: Task, config: Config, data: Dataset) -> tuple[Scorer, ...]:
     """The scorers, once each suits the task and the data set. Labels are checked too if the host can see them."""
     return tuple(
-        _named(metric, task, config, data) if isinstance(metric, str) else _own(metric, task)
+        _named(metric, task, config, data) if isinstance(metric, str) else _own(metric, task, data)
         for metric in normalise_metrics(metrics) or (task.metric,)
     )
 
 
-def _own(metric: Metric, task: Task) -> Scorer:
+def _own(metric: Metric, task: Task, data: Dataset) -> Scorer:
+    function, way = functions.prediction_first(metric.function), str(_weight_passing(metric.function))
+    if way == "never" and is_weighted(data):
+        raise TypeError(
+            f"Metric {metric.name!r} takes no weights, but these rows have some, as the folds of cross_validate always "
+            "do. Give it a third parameter, weight."
+        )
+
+    def call(prediction: Array, y: Any, weight: Array) -> Any:
+        try:
+            if way == "third":
+                return function(prediction, y, weight)
+            return function(prediction, y, **{} if way == "never" else {way: weight})
+        except jax.errors.TracerArrayConversionError as error:
+            raise TypeError(
+                f"Metric {metric.name!r} runs in the compiled loop, so it must be a JAX function: write it with "
+                "jax.numpy, not with NumPy or scikit-learn."
+            ) from error
+
     def score(margin: Array, data: Dataset, _: Hyper) -> Array:
         (margin, y), weight = all_rows(data, (counted_rows(data, (margin, data.y)), data.row_weights))
-        value = metric.function(margin if metric.raw else task.head.apply_link(margin), y, weight)
+        value = call(margin if metric.raw else task.head.apply_link(margin), y, weight)
         if not isinstance(value, Array | np.ndarray | np.number | float | int) or jnp.ndim(value):
             raise ValueError(
                 f"Metric {metric.name!r} must return one number for the whole data set; got "

@@ -1,14 +1,42 @@
-"""What can be seen of a user's function from outside, so that two runs or two processes can be compared."""
+"""What can be seen of a user's function from outside, to call it rightly and to compare two runs or processes."""
 
 import contextlib
 import dataclasses
 import functools
+import inspect
+import re
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
 from hessboost_jax._arithmetic.pytrees import is_traced
+
+_LABEL_WORDS = re.compile(r"t|gt|y?(true|truth|obs|observed|actuals?|labels?|targets?)")
+_PREDICTION_WORDS = re.compile(r"y?(hat|pred.*|prob.*|scores?|margins?|logits?|raw|est.*|fit.*|out|outputs?)")
+
+
+def _label_likeness(name: str) -> int:
+    """2 for a name like `y_true` or `labels`; 1 for `y` or `y_val`, which some give to a model's output; else 0."""
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    if any(map(_PREDICTION_WORDS.fullmatch, words)):
+        return 0
+    if any(map(_LABEL_WORDS.fullmatch, words)):
+        return 2
+    return int(bool(words) and words[0] in ("y", "ys") and set(words[1:]) <= {"test", "val", "valid", "train", "eval"})
+
+
+def prediction_first(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` as one of (prediction, label, ...), even if it names the label first, as scikit-learn's do."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # It has no signature.
+        return function
+    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    if len(names) < 2 or _label_likeness(names[0]) <= _label_likeness(names[1]):
+        return function
+    return lambda prediction, label, *rest, **named: function(label, prediction, *rest, **named)
 
 
 def name_of(function: Any) -> str:
