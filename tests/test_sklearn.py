@@ -117,6 +117,40 @@ def test_one_class():
     assert (set(estimator.predict(X)), estimator.predict_proba(X).tolist()) == ({"only"}, [[1]] * 301)
 
 
+def test_early_stopping_passes_over_the_training_rows():
+    valid = frame(HELD_OUT[0]), np.where(HELD_OUT[1] > 0, "yes", "no")
+    estimator = sklearn.clone(stopped_early())
+    estimator.fit(frame(X), LABELS, eval_set=[(frame(X), LABELS), valid], eval_metric=["logloss", "auc"])
+    assert_same(estimator.model_, stopped_early().model_)
+
+
+def test_a_metric_that_names_the_label_first():
+    def bias(y_true, y_pred, weight):
+        return (weight * (y_pred - y_true)).sum() / weight.sum()
+
+    x, y = HELD_OUT[0], HELD_OUT[1] + 3
+    estimator = HessboostRegressor(n_estimators=2).fit(X, SCORE, eval_set=[(x, y)], eval_metric=bias)
+    expected = np.mean(estimator.predict(x) - y)
+    assert estimator.best_score_["valid_0"]["bias"] == pytest.approx(expected, rel=1e-5)  # Float32.
+
+
+@pytest.mark.parametrize("one", [1, 1.0, True])
+def test_going_on_from_a_model_with_one_class_in_the_batch(one):
+    first = HessboostClassifier(n_estimators=5).fit(X, SCORE > 0)
+    ones, both = np.full(301, one), (HELD_OUT[0], (HELD_OUT[1] > 0).astype(type(one)))
+    second = HessboostClassifier(n_estimators=5, class_weight={0: 2, 1: 1})
+    second.fit(X, ones, init_model=first.model_, eval_set=[both])
+    assert (second.classes_.tolist(), second.classes_.dtype) == ([0, 1], ones.dtype)
+    assert (second.predict_proba(X)[:, 1] > first.predict_proba(X)[:, 1]).all()
+
+
+@pytest.mark.parametrize("y", [["yes"] * 301, [2] * 301, [-1] * 301, GRADES])
+def test_labels_that_cannot_be_matched_to_a_model_are_refused(y):
+    model = HessboostClassifier(n_estimators=5).fit(X, LABELS).model_
+    with pytest.raises(ValueError, match="cannot be matched to the 2 classes of init_model"):
+        HessboostClassifier().fit(X, y, init_model=model)
+
+
 def test_sparse_and_masked_input():
     dense, fit = np.nan_to_num(X), lambda x: HessboostRegressor(n_estimators=5).fit(x, SCORE)
     assert fit(sparse.coo_array(dense)).predict(sparse.csc_matrix(dense)).tolist() == fit(dense).predict(dense).tolist()

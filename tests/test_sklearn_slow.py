@@ -49,3 +49,16 @@ def test_going_on_from_an_estimator_keeps_its_classes():
     second = HessboostClassifier(n_estimators=4).fit(x[y != "a"], y[y != "a"], init_model=first)
     assert (second.classes_.tolist(), second.n_estimators_) == (["a", "b", "c"], 7)
     assert hb.predict(second.model_, x, rounds=3).tolist() == first.predict_proba(x).tolist()
+
+
+def test_going_on_from_a_model_with_a_batch_that_lacks_a_class():
+    x, score = runs.table(301, 0)
+    y = np.digitize(score, [-0.5, 0.5])
+    first, second = HessboostClassifier(n_estimators=3).fit(x, y), HessboostClassifier(class_weight="balanced")
+    x, y = x[y != 0], y[y != 0]
+    expected = second.fit(x, y, init_model=first).model_
+    assert_same(second.fit(x, y, init_model=first.model_).model_, expected)
+    assert second.classes_.tolist() == [0, 1, 2]
+    for labels in (y == 1, y + 1, np.array(["a", "b", "c"])[y]):
+        with pytest.raises(ValueError, match="cannot be matched to the 3 classes"):
+            second.fit(x, labels, init_model=first.model_)

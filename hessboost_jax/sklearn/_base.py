@@ -51,7 +51,8 @@ class Estimator(Parameters, BaseEstimator):
             y: The labels.
             sample_weight: [rows].
             init_score: A fixed part of each row's margin. Predictions leave it out.
-            eval_set: A list of pairs `(X, y)`, scored after each round. Early stopping follows the first.
+            eval_set: A list of pairs `(X, y)`, scored after each round. Early stopping follows the first that is not
+                the training set.
             eval_X: With `eval_y`, in place of `eval_set`: one set, or a tuple of them. A `Pipeline` can transform it.
             eval_y: Its labels.
             eval_names: A list with an entry for each set, like `eval_sample_weight` and `eval_init_score`.

@@ -13,6 +13,7 @@ from sklearn.utils.validation import column_or_1d
 from hessboost_jax._data import columns
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._settings.objective import Objective
+from hessboost_jax._trees.model import Model
 from hessboost_jax.sklearn._base import Estimator, as_weights
 from hessboost_jax.sklearn._evaluation import Rows
 
@@ -33,7 +34,10 @@ class HessboostClassifier(ClassifierMixin, Estimator):
     def _learn_labels(self, y: Any, weight: Any, start: Any) -> dict[str, Any]:
         y = _labels(y, warn=False)
         check_classification_targets(y)
-        self.classes_: np.ndarray = start.classes_ if isinstance(start, HessboostClassifier) else np.unique(y)
+        if isinstance(start, HessboostClassifier):
+            self.classes_: np.ndarray = start.classes_
+        else:
+            self.classes_ = _classes(np.unique(y), start.model_ if isinstance(start, Estimator) else start)
         self.n_classes_ = count = len(self.classes_)
         objective = self._objective("multiclass" if count > 2 else "binary", ("binary", "cross_entropy", "multiclass"))
         if isinstance(objective, Objective) and (objective.link is None or objective.outputs not in (1, count)):
@@ -82,6 +86,20 @@ class HessboostClassifier(ClassifierMixin, Estimator):
         """The likeliest class of each row."""
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]
+
+
+def _classes(labels: np.ndarray, model: Model | None) -> np.ndarray:
+    """The classes, from the distinct labels and from a model to go on from, which knows only how many there are."""
+    if model is None or len(labels) == (count := max(2, model.num_outputs)):
+        return labels
+    numbers = np.arange(count)
+    if labels.dtype.kind in ("biuf" if count == 2 else "iuf") and np.isin(labels, numbers).all():
+        return numbers.astype(labels.dtype)
+    shown = ", ".join(map(repr, labels[:10].tolist())) + ", ..." * (len(labels) > 10)
+    raise ValueError(
+        f"The labels in y ({shown}) cannot be matched to the {count} classes of init_model, as a Model keeps no "
+        f"labels. Give the fitted classifier as init_model, or number the classes from 0 to {count - 1}."
+    )
 
 
 def _labels(y: Any, warn: bool) -> np.ndarray:
