@@ -5,19 +5,24 @@ import warnings
 
 import numpy as np
 import pytest
+from runs import slow
 
-from hessboost_jax import Config, Hyper, from_params
+from hessboost_jax import Config, Hyper, fit, from_params, predict
 from hessboost_jax._formats import param_names
 
 pytestmark = pytest.mark.filterwarnings("error:from_params")
 XGB = {"objective": "reg:squarederror"}
 LGB = {"objective": "l2"}
+CATEGORY_FIELDS = ("max_cat_to_onehot", "cat_smooth", "cat_l2", "min_data_per_group")
+NDCG_1_TO_5 = tuple(f"ndcg@{rank}" for rank in range(1, 6))
 
 
 def check(params, config=None, hyper=None, options=None):
+    """Compares all but the categorical settings, which depend on the peer and have their own tests."""
     result = from_params(params)
-    assert result.config == Config(**config or {})
-    assert vars(result.hyper) == vars(Hyper(**hyper or {}))
+    assert result.config.replace(max_cat_threshold=Config.max_cat_threshold) == Config(**config or {})
+    others = result.hyper.replace(**{name: getattr(Hyper, name) for name in CATEGORY_FIELDS})
+    assert vars(others) == vars(Hyper(**hyper or {}))
     assert result.options == (options or {})
 
 
@@ -37,9 +42,31 @@ def depthwise(**fields):
             {"num_rounds": 7},
         ),
         (
-            {"objective": "multi:softprob", "num_class": 3, "multi_strategy": "multi_output_tree", "gamma": 2},
-            {"objective": "multiclass", "num_classes": 3, "vector_leaves": True},
+            {"objective": "multi:softprob", "num_class": 2, "multi_strategy": "multi_output_tree", "gamma": 2},
+            {"objective": "multiclass", "num_classes": 2, "vector_leaves": True},
             {"min_split_gain": 2},
+        ),
+        ({"objective": "multiclass", "num_class": 10}, {"objective": "multiclass", "num_classes": 10}),
+        ({"objective": "count:poisson"}, {"objective": "poisson"}, {"max_delta_step": 0.7}),
+        ({"objective": "count:poisson", "max_delta_step": 0}, {"objective": "poisson"}, {"poisson_max_delta_step": 0}),
+        ({"use_quantized_grad": True}, {"precision": "packed", "packed_levels": 4, "renew_leaves": False}),
+        (
+            {"use_quantized_grad": True, "objective": "l1"},
+            {"precision": "packed", "packed_levels": 4, "objective": "regression_l1"},
+        ),
+        ({"metric": "ndcg"}, {}, {}, {"metrics": NDCG_1_TO_5}),
+        ({"objective": "lambdarank"}, {"objective": "lambdarank"}),
+        (
+            {"objective": "lambdarank", "early_stopping": 3, "first_metric_only": True},
+            {"objective": "lambdarank"},
+            {},
+            {"metrics": NDCG_1_TO_5, "patience": 3},
+        ),
+        (
+            {"objective": "reg:logistic", "early_stopping_rounds": 3},
+            {"objective": "cross_entropy"},
+            {},
+            {"metrics": ("rmse",), "patience": 3},
         ),
         ({"objective": "gamma", "num_class": 1}, {"objective": "gamma"}),
         ({"objective": "quantile", "alpha": 0.2}, {"objective": "quantile", "quantiles": 0.2}),
@@ -133,7 +160,11 @@ def test_translation(case):
         ("objective is None", [{"objective": None}]),
         ("grow_policy", [{"max_depth": 8}, {"max_depth": 8}]),
         ("taken as 255", [XGB | {"max_bin": 256}, {}, {}, {"max_bins": 255}]),
-        ("DART", [XGB | {"rate_drop": 0.2}, {"boosting": "dart"}, {"drop_rate": 0.2}]),
+        ("DART", [XGB | {"rate_drop": 0.2}, {"boosting": "dart"}, {"drop_rate": 0.2, "skip_drop": 0, "max_drop": 0}]),
+        ("DART", [{"booster": "dart"}, {"boosting": "dart"}, {"drop_rate": 0, "skip_drop": 0, "max_drop": 0}]),
+        ("uniform_drop", [{"boosting": "dart"}, {"boosting": "dart"}]),
+        ("give num_class", [{"objective": "multi:softprob"}, {"objective": "multiclass"}]),
+        ("lambdarank", [{"objective": "rank:ndcg"}, {"objective": "lambdarank", "lambdarank_truncation_level": 32}]),
         ("uniform_drop", [{"boosting": "dart", "uniform_drop": False}, {"boosting": "dart"}]),
         ("raw=True", [{"objective": "binary:logitraw"}, {"objective": "binary"}]),
         ("in no set", [XGB | {"interaction_constraints": [[1]]}, {"interaction_constraints": [[1]]}]),
@@ -207,10 +238,10 @@ def test_every_training_name_of_lightgbm_is_known_and_its_aliases_agree():
         assert any(meaning(name)) or "predict" in name or name.startswith("convert_") or name == "output_result", name
 
 
-def quietly(params):
+def quietly(params, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return from_params(params)
+        return from_params(params, **options)
 
 
 def test_the_full_settings_of_real_models_are_read():
@@ -226,5 +257,157 @@ def test_the_full_settings_of_real_models_are_read():
     config, hyper, _ = quietly(json.loads(booster.save_config())["learner"]["gradient_booster"]["tree_train_param"])
     assert (config.growth, config.leaf_limit, hyper.min_child_weight) == ("depthwise", 64, 1)
     assert quietly(xgboost.XGBClassifier(max_depth=3).get_params()).config == Config(
-        objective="binary", growth="depthwise", max_depth=3
+        objective="binary", growth="depthwise", max_depth=3, max_cat_threshold=63
     )
+
+
+def comparable(settings):
+    # XGBoost reports float32 values, and Config has several spellings of one tree size.
+    hyper = {name: np.float32(value) for name, value in vars(settings.hyper).items() if value is not None}
+    return settings.config.replace(max_leaves=settings.config.leaf_limit), hyper
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        LGB,
+        *({"objective": name} for name in ("binary", "huber", "quantile", "poisson", "tweedie", "lambdarank")),
+        *(
+            LGB | more
+            for more in ({"boosting": "dart"}, {"data_sample_strategy": "goss"}, {"use_quantized_grad": True})
+        ),
+    ],
+    ids=str,
+)
+def test_what_is_left_out_is_what_lightgbm_fills_in(params):
+    lightgbm = pytest.importorskip("lightgbm")
+    x = np.random.default_rng(0).random((50, 2))
+    booster = lightgbm.train(
+        params | {"verbose": -1, "num_threads": 1}, lightgbm.Dataset(x, x[:, 0] > 0.5, group=[50]), 1
+    )
+    lines = booster.model_to_string().split("parameters:\n")[1].split("\n\nend of")[0].splitlines()
+    full = dict(line[1:-1].split(": ") for line in lines)
+    assert comparable(quietly(params, defaults="lightgbm")) == comparable(quietly(full))
+
+
+@pytest.mark.filterwarnings("ignore:.*booster=dart")
+@pytest.mark.parametrize(
+    "params",
+    [
+        XGB,
+        *({"objective": name} for name in ("binary:logistic", "count:poisson", "reg:tweedie")),
+        *(XGB | more for more in ({"booster": "dart"}, {"grow_policy": "lossguide"})),
+    ],
+    ids=str,
+)
+def test_what_is_left_out_is_what_xgboost_fills_in(params):
+    xgboost = pytest.importorskip("xgboost")
+    x = np.random.default_rng(0).random((50, 2))
+    learner = json.loads(xgboost.train(params | {"nthread": 1}, xgboost.DMatrix(x, x[:, 0]), 1).save_config())[
+        "learner"
+    ]
+    booster, full = learner["gradient_booster"], {}
+    for section in (booster.get("gbtree", booster)["tree_train_param"], booster.get("dart_train_param", {})):
+        full |= section
+    full |= learner["objective"].get("tweedie_regression_param", {})
+    expected = quietly(full | params | {"min_child_samples": 0})
+    assert comparable(quietly(params, defaults="xgboost")) == comparable(expected)
+
+
+def test_five_general_defaults_stay_ours_unless_the_peer_is_named():
+    config, hyper, _ = from_params(XGB)
+    assert (config.growth, config.leaf_limit, hyper.learning_rate) == ("leafwise", 31, 0.1)
+    assert (hyper.min_child_weight, hyper.min_child_samples, from_params(LGB).hyper.reg_lambda) == (1e-3, 20, 1)
+    assert vars(from_params({}).hyper) == vars(Hyper()) and Hyper().max_cat_to_onehot == 4
+    assert from_params({"max_depth": 8}, defaults="xgboost").config.leaf_limit == 256
+    for defaults, message in (("lightgbm", "names LightGBM, but .* is XGBoost's"), ("xgb", "defaults must be")):
+        with pytest.raises(ValueError, match=message):
+            from_params(XGB, defaults=defaults)
+
+
+@pytest.mark.parametrize("metric", ["ndcg", "ndcg@7"])
+def test_ndcg_has_the_ranks_that_each_peer_gives_it(metric):
+    lightgbm, xgboost = pytest.importorskip("lightgbm"), pytest.importorskip("xgboost")
+    rng = np.random.default_rng(0)
+    x, y, history = rng.random((100, 2)), rng.integers(0, 2, 100), {}
+    rows, params = lightgbm.Dataset(x, y, group=[100]), {"objective": "lambdarank", "metric": "ndcg"}
+    params |= {"eval_at": [7]} if "@" in metric else {}
+    lightgbm.train(params | {"verbose": -1}, rows, 1, [rows], callbacks=[lightgbm.record_evaluation(history)])
+    assert from_params(params).options["metrics"] == tuple(history["training"])
+
+    rows, (ours,) = xgboost.DMatrix(x, y, qid=np.zeros(100)), from_params({"eval_metric": metric}).options["metrics"]
+    booster = xgboost.train({"eval_metric": [ours, "ndcg@100"], "max_depth": 2, "nthread": 1}, rows, 1)
+    cut, whole = (word.split(":")[1] for word in booster.eval(rows).split()[1:])
+    booster = xgboost.train({"eval_metric": metric, "max_depth": 2, "nthread": 1}, rows, 1)
+    assert booster.eval(rows).split(":")[1] == cut != whole
+
+
+def both_margins(params, x, y, *, rounds=1, coded=False):
+    """The training margins of our model from these parameters, and of their own library's."""
+    peer = "xgboost" if ":" in params["objective"] else "lightgbm"
+    library, categorical = pytest.importorskip(peer), [0] if coded else None
+    config, hyper, options = from_params(params, defaults=peer)
+    ours = predict(fit(x, y, config, hyper, num_rounds=rounds, categorical=categorical, **options), x, raw=True)
+    if peer == "lightgbm":
+        rows = library.Dataset(x, y, categorical_feature=categorical)
+        return ours, library.train(params | {"verbose": -1, "num_threads": 1}, rows, rounds).predict(x, raw_score=True)
+    rows = library.DMatrix(x, y, feature_types=["c"] if coded else None, enable_categorical=True)
+    return ours, library.train(params | {"nthread": 1}, rows, rounds).predict(rows, output_margin=True)
+
+
+# Our gradients are rounded to integers, and XGBoost adds in float32.
+CLOSE = {"rtol": 0, "atol": 1e-4}
+XGB_STUMP = XGB | {"max_depth": 1, "eta": 1, "lambda": 0}
+
+
+@pytest.mark.parametrize("stump", [LGB | {"num_leaves": 2, "eta": 1, "cat_l2": 0}, slow(XGB_STUMP)], ids=["lgb", "xgb"])
+def test_one_level_is_split_from_the_rest_only_below_max_cat_to_onehot(stump):
+    x = np.repeat(np.float32([0, 1, 2, 3]), [150, 160, 170, 180])[:, None]
+    for limit, separated in (({"max_cat_to_onehot": 4}, True), ({}, True), ({"max_cat_to_onehot": 5}, False)):
+        ours, theirs = both_margins(stump | limit, x, 1.0 * (x[:, 0] >= 2), coded=True)
+        np.testing.assert_allclose(ours, theirs, **CLOSE)
+        assert np.allclose(ours, x[:, 0] >= 2, **CLOSE) == separated
+
+
+def test_xgboosts_categorical_splits_have_no_smoothing_and_a_strict_threshold():
+    config, hyper, _ = from_params(XGB)
+    assert [config.max_cat_threshold, *(getattr(hyper, name) for name in CATEGORY_FIELDS)] == [63, 3, 0, 0, 0]
+    config, hyper, _ = from_params(LGB)
+    assert [config.max_cat_threshold, *(getattr(hyper, name) for name in CATEGORY_FIELDS)] == [32, 3, 10, 10, 100]
+    assert [from_params(peer | {"max_cat_threshold": 9}).config.max_cat_threshold for peer in (XGB, LGB)] == [8, 9]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", [3, 4])
+def test_xgboost_parts_fewer_levels_than_max_cat_threshold(limit):
+    x = np.repeat(np.arange(8, dtype=np.float32), 5 + np.arange(8))[:, None]
+    y = (x[:, 0] >= 5) + x[:, 0] / 100
+    np.testing.assert_allclose(*both_margins(XGB_STUMP | {"max_cat_threshold": limit}, x, y, coded=True), **CLOSE)
+
+
+def few_values(rows=600):
+    """Features that every library bins alike, and a noisy score."""
+    rng = np.random.default_rng(0)
+    x = rng.integers(0, 12, (rows, 2)).astype(np.float32)
+    return x, x[:, 0] + x[:, 1] / 2 + rng.normal(size=rows)
+
+
+def test_softprob_takes_xgboosts_steps():
+    x, score = few_values()
+    y, earlier = np.argsort(np.argsort(score)) // 60, []
+    softprob = {"objective": "multi:softprob", "num_class": 10, "max_depth": 2}
+    for more in ({}, {"lambda": 30}, {"alpha": 4}, {"min_child_weight": 17}, {"gamma": 12}, {"max_delta_step": 0.8}):
+        # Only differences between classes count.
+        ours, theirs = (m - m.mean(1, keepdims=True) for m in both_margins(softprob | more, x, y, rounds=2))
+        np.testing.assert_allclose(ours, theirs, **CLOSE, err_msg=str(more))
+        assert not any(np.allclose(theirs, other, **CLOSE) for other in earlier)
+        earlier.append(theirs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["reg:squarederror", "binary:logistic", "count:poisson", "reg:gamma", "reg:tweedie"])
+def test_other_objectives_take_xgboosts_steps(name):
+    x, score = few_values()
+    y = score > 8 if name == "binary:logistic" else np.ceil(np.exp(score / 3))
+    ours, theirs = both_margins({"objective": name, "max_depth": 2, "lambda": 5, "gamma": 1}, x, 1.0 * y, rounds=2)
+    np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)

@@ -142,6 +142,24 @@ OWNERS = {
 XGBOOST_HABITS = ("eta", "lambda", "alpha", "rate_drop")
 """XGBoost's main names, which LightGBM takes too."""
 
+# Each library's defaults that differ from ours, as that library reads them. The GENERAL ones are taken only on request.
+GENERAL_DEFAULTS: dict[str, dict[str, Any]] = {
+    LIGHTGBM: {"reg_lambda": 0},
+    XGBOOST: {"max_depth": 6, "learning_rate": 0.3, "min_child_weight": 1, "min_child_samples": 0},
+}
+CATEGORY_DEFAULTS: dict[str, dict[str, Any]] = {
+    LIGHTGBM: {"max_cat_to_onehot": 4},
+    XGBOOST: {"max_cat_to_onehot": 4, "max_cat_threshold": 64, "cat_smooth": 0, "cat_l2": 0, "min_data_per_group": 0},
+}
+DEFAULTS_WITH: dict[tuple[str, str, str], dict[str, Any]] = {
+    (LIGHTGBM, "boosting", "dart"): {"uniform_drop": False},
+    (LIGHTGBM, "precision", "packed"): {"packed_levels": 4, "renew_leaves": False},
+    (XGBOOST, "boosting", "dart"): {"drop_rate": 0, "skip_drop": 0, "max_drop": 0},
+    (XGBOOST, "objective", "poisson"): {"max_delta_step": 0.7},
+    (XGBOOST, "objective", "lambdarank"): {"lambdarank_truncation_level": 32},
+}
+"""The defaults that come with a library, a setting and its value."""
+
 
 def _names(names: str) -> frozenset[str]:
     return frozenset(names.split())

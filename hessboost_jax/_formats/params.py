@@ -25,6 +25,7 @@ _ONLY_WITH = (
     (("top_rate", "other_rate"), "sampling", ("goss",)),
     (("drop_rate", "skip_drop", "max_drop", "uniform_drop"), "boosting", ("dart",)),
 )
+_DEFAULTS = {"ours": None, "lightgbm": LIGHTGBM, "xgboost": XGBOOST}
 _CONFIG_FIELDS = tuple(field.name for field in dataclasses.fields(Config))
 
 
@@ -63,26 +64,37 @@ class _Draft:
             self.unused.append(f"{self.given[key]} ({reason})")
 
 
-def from_params(params: Mapping[str, Any]) -> Settings:
+def from_params(params: Mapping[str, Any], *, defaults: str = "ours") -> Settings:
     """Turns LightGBM's or XGBoost's parameters into `(config, hyper, options)`.
 
-    Settings that are left out, or None, keep this library's defaults, not the peer's. A misspelt or unsupported name
-    or value is an error. One warning names all that has no effect, or works differently here.
+    Values are converted to act as they do in their own library. A misspelt or unsupported name or value is an error.
+    One warning names all that has no effect, or works differently here.
 
         >>> config, hyper, options = from_params({"objective": "binary:logistic", "max_depth": 4, "n_estimators": 50})
         >>> config.objective, config.growth, options
         ('binary', 'depthwise', {'num_rounds': 50})
+
+    Args:
+        params: Names and values. None counts as left out.
+        defaults: "ours" keeps this library's defaults for the size of trees, `learning_rate`, `reg_lambda`,
+            `min_child_weight` and `min_child_samples`. Other settings have the peer's, if the parameters tell which
+            peer that is. "lightgbm" or "xgboost" names the peer, and takes its defaults for those five too.
     """
     if not isinstance(params, Mapping):
         raise TypeError(f"params must be a dict of names and values; got {type(params).__name__}.")
     draft = _Draft()
     for name, value in params.items():
         _read(draft, name, value)
-    library = _library(draft, [name for name, value in params.items() if value is not None])
-    for translate in (_objective, _tree_size, _boosting, _sampling, _columns, _metrics):
+    named = _DEFAULTS[checks.choice("defaults", defaults, _DEFAULTS)]
+    library = _library(draft, [name for name, value in params.items() if value is not None], named)
+    if named is not None:
+        draft.values = names.GENERAL_DEFAULTS[named] | draft.values
+    for translate in (_defaults, _objective, _tree_size, _boosting, _sampling, _columns, _metrics):
         translate(draft, library)
     _drop_unused(draft)
     settings = _build(draft)
+    if library == XGBOOST and settings.config.objective == "multiclass":
+        settings = _with_xgboost_softmax(draft, settings)
     unused = [f"these have no effect here: {', '.join(draft.unused)}"] if draft.unused else []
     if messages := unused + draft.notes:
         warnings.warn(f"from_params: {'; '.join(messages)}.", stacklevel=2)
@@ -134,14 +146,35 @@ def _refuse_unless_off(name: str, value: Any) -> None:
     raise ValueError(f"{name}={value!r} is not supported; leave it out{allowed}. {entry.advice}".rstrip())
 
 
-def _library(draft: _Draft, given: list[str]) -> str | None:
-    """Whose parameters these are, if the objective or the names tell."""
+def _library(draft: _Draft, given: list[str], named: str | None) -> str | None:
+    """Whose parameters these are, if the objective, the caller or the names tell."""
     if (spelling := draft.values.get("spelling")) is not None:
-        return XGBOOST if ":" in spelling else LIGHTGBM
+        library = XGBOOST if ":" in spelling else LIGHTGBM
+        if named not in (None, library):
+            raise ValueError(f"defaults names {named}, but objective={spelling!r} is {library}'s.")
+        return library
+    if named is not None:
+        return named
     owners = {names.OWNERS[name] for name in given if name in names.OWNERS}
     if "tree_method" in given or (not owners and any(name in names.XGBOOST_HABITS for name in given)):
         owners.add(XGBOOST)
     return owners.pop() if len(owners) == 1 else None
+
+
+def _defaults(draft: _Draft, library: str | None) -> None:
+    """Fills in what the peer would, before anything is converted."""
+    if library is None:
+        return
+    values = draft.values
+    if library == XGBOOST and values.get("drop_rate") and values.get("boosting", "gbdt") == "gbdt":
+        values["boosting"] = "dart"
+    if values.get("precision") == "packed" and values.get("objective") in ("regression_l1", "quantile"):
+        # These objectives set their leaves themselves, in LightGBM too.
+        values.setdefault("renew_leaves", True)
+    for (owner, key, value), defaults in names.DEFAULTS_WITH.items():
+        if owner == library and values.get(key) == value:
+            values = defaults | values
+    draft.values = names.CATEGORY_DEFAULTS[library] | values
 
 
 def _objective(draft: _Draft, library: str | None) -> None:
@@ -162,7 +195,7 @@ def _objective(draft: _Draft, library: str | None) -> None:
     values.pop("ndcg_exp_gain", None)
     if library != XGBOOST:
         return
-    if objective == "poisson" and "max_delta_step" in values:
+    if objective == "poisson" and "max_delta_step" in draft.given:
         draft.put("poisson_max_delta_step", values["max_delta_step"], draft.given["max_delta_step"])
     if objective in ("regression", "cross_entropy") and values.get("scale_pos_weight", 1) != 1:
         raise ValueError(f"scale_pos_weight is not supported with objective={spelling or objective!r}; use weight=.")
@@ -192,14 +225,12 @@ def _boosting(draft: _Draft, library: str | None) -> None:
     values = draft.values
     if values.get("boosting") == "goss":
         draft.move("boosting", "sampling", "goss")
-    if library == XGBOOST and values.get("drop_rate") and values.get("boosting", "gbdt") == "gbdt":
-        values["boosting"] = "dart"
     if values.get("boosting") != "dart":
         return
     if library == XGBOOST:
         draft.notes.append("DART scales trees as LightGBM's does, not as XGBoost's")
     if values.pop("uniform_drop", True) is False:
-        draft.notes.append("DART always drops rounds uniformly, whatever uniform_drop says")
+        draft.notes.append("DART always drops rounds uniformly, as with uniform_drop=True")
 
 
 def _sampling(draft: _Draft, library: str | None) -> None:
@@ -221,6 +252,11 @@ def _columns(draft: _Draft, library: str | None) -> None:
     values = draft.values
     if "feature_types" in values:
         draft.move("feature_types", "categorical", values["feature_types"])
+    # Our limits include their value. XGBoost's exclude it, and LightGBM counts a bin for missing values as a level.
+    if values.get("max_cat_to_onehot", 0) > 0:
+        values["max_cat_to_onehot"] -= 1
+    if library == XGBOOST and values["max_cat_threshold"] > 1:
+        values["max_cat_threshold"] -= 1
     if values.pop("zero_as_missing", False):
         draft.put("missing", 0, "zero_as_missing")
     if values.pop("min_data_in_bin", 1) > 1:
@@ -237,11 +273,16 @@ def _columns(draft: _Draft, library: str | None) -> None:
 def _metrics(draft: _Draft, library: str | None) -> None:
     values = draft.values
     metrics = ["ndcg" if name == "lambdarank" else name for name in values.pop("metrics", ())]
-    if "eval_at" in values and not metrics and values.get("objective") == "lambdarank":
-        metrics = ["ndcg"]
-    if "ndcg" in metrics and "eval_at" in values:
+    # fit refuses metrics without a validation set, so the peer's default is named only where one is implied.
+    if not metrics and ("eval_at" in values or values.get("patience")):
+        if values.get("objective") == "lambdarank":
+            metrics = ["ndcg"]
+        elif library == XGBOOST and values.get("objective") == "cross_entropy":
+            metrics = ["rmse"]
+    if "ndcg" in metrics:
+        ranks = (values.get("lambdarank_truncation_level", 32),) if library == XGBOOST else (1, 2, 3, 4, 5)
         place = metrics.index("ndcg")
-        metrics[place : place + 1] = [f"ndcg@{rank}" for rank in sorted(values.pop("eval_at"))]
+        metrics[place : place + 1] = [f"ndcg@{rank}" for rank in sorted(values.pop("eval_at", ranks))]
     draft.drop("eval_at", "it needs metric='ndcg'")
     first_only = values.pop("first_metric_only", False)
     if not values.get("patience"):
@@ -274,3 +315,20 @@ def _build(draft: _Draft) -> Settings:
         name = draft.given.get(key, key)
         raise ValueError(str(error) if name == key else f"{error} It was given as {name}.") from None
     return Settings(config, hyper, values)
+
+
+def _with_xgboost_softmax(draft: _Draft, settings: Settings) -> Settings:
+    """Settings under which our softmax grows XGBoost's trees.
+
+    XGBoost's Hessian is 2p(1 - p), and ours is p(1 - p) K / (K - 1) for K classes. With r the ratio of the two, its
+    leaf -G / (rH + l) is our -G / (H + l / r) divided by r, and so is its gain.
+    """
+    hyper, classes = settings.hyper, settings.config.num_classes
+    if classes is None:
+        draft.notes.append("without num_class, steps are up to twice as large as XGBoost's; give num_class")
+        return settings
+    ratio = 2 * (classes - 1) / classes
+    divided = ("learning_rate", "reg_lambda", "min_child_weight", "cat_l2")
+    changes = {name: getattr(hyper, name) / ratio for name in divided}
+    changes |= {name: getattr(hyper, name) * ratio for name in ("min_split_gain", "max_delta_step")}
+    return settings._replace(hyper=hyper.replace(**changes))
