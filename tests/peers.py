@@ -107,6 +107,8 @@ def assert_as_lightgbm(model, booster, x=None, *, imported=True, run=walked):
 def assert_as_xgboost(model, booster, x=None, *, imported=True, run=walked):
     if x is None:
         x = probes.probe_rows(X, probes.xgboost_thresholds(booster), model.schema.categorical, odd=imported)
+        # An export's thresholds are finite, so none keeps -inf with the numbers in a split of missing against the rest.
+        x = x if imported else np.maximum(x, -FLOAT32_MAX)
         # Only inplace_predict takes infinities, and it gives no leaves.
         assert probes.difference(run(model, x)[1], booster.inplace_predict(x)) < TOLERANCE
         x = np.clip(x, -FLOAT32_MAX, FLOAT32_MAX)

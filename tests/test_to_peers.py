@@ -10,6 +10,7 @@ import runs
 from forests import random_model
 from peers import (
     CATEGORICAL,
+    FLOAT32_MAX,
     SCORE,
     TOLERANCE,
     X32,
@@ -79,6 +80,7 @@ def check_both(model, folder, x=None, run=walked):
         assert_as_xgboost(model, in_xgboost(model, folder, suffix), x, imported=False, run=run)
 
 
+@pytest.mark.filterwarnings("ignore:A model does not keep")
 @pytest.mark.parametrize("kind", KINDS)
 def test_exports_reach_the_same_leaves_and_come_back(kind, tmp_path):
     model = made(**KINDS[kind])
@@ -97,7 +99,7 @@ def test_a_model_without_rounds_gives_its_start(tmp_path):
 
 @pytest.mark.parametrize("threshold", ["FLT_MAX", "all", "none"])
 def test_infinity_is_a_large_number_and_nan_is_missing(threshold, tmp_path):
-    x = np.float32([0, 1, np.finfo(np.float32).max, np.inf, -np.inf, np.nan])[:, None]
+    x = np.float32([0, 1, FLOAT32_MAX, np.inf, -np.inf, np.nan, -FLOAT32_MAX, np.nextafter(FLOAT32_MAX, 0)])[:, None]
     model = jax.tree.map(np.array, made(x, None, rounds=1, size=2, seed=0))
     assert model.trees.num_leaves[0, 0] == 2
     key = {"FLT_MAX": keys.to_keys(x[2, 0]), "all": keys.BEYOND, "none": -keys.BEYOND}[threshold]
@@ -105,9 +107,60 @@ def test_infinity_is_a_large_number_and_nan_is_missing(threshold, tmp_path):
     expected = walked(model, x)[1]
     assert len(set(expected)) == 2
     assert probes.difference(in_lightgbm(model, tmp_path).predict(x), expected) < TOLERANCE
+    # A finite threshold cannot part the largest float32 from inf, nor send -inf right.
+    kept = x[:, 0] != (FLOAT32_MAX if threshold == "FLT_MAX" else -np.inf)
     for suffix in ("json", "ubj"):
-        assert probes.difference(in_xgboost(model, tmp_path, suffix).inplace_predict(x), expected) < TOLERANCE
+        booster = in_xgboost(model, tmp_path, suffix)
+        assert probes.difference(booster.inplace_predict(x[kept]), expected[kept]) < TOLERANCE
+        assert np.abs(probes.xgboost_thresholds(booster)[0]).tolist() == [FLOAT32_MAX]
     json.loads((tmp_path / "model.json").read_text(), parse_constant=pytest.fail)
+
+
+@pytest.mark.filterwarnings("error:A model does not keep")
+@pytest.mark.parametrize(
+    ("kind", "ours", "value", "in_lightgbms_words", "in_xgboosts_words"),
+    [
+        ("tweedie", "tweedie_variance_power", 1.6, "tweedie_variance_power", "tweedie_variance_power"),
+        ("huber", "huber_delta", 250.0, "alpha", "huber_slope"),
+        ("poisson", "poisson_max_delta_step", 0.2, "poisson_max_delta_step", "max_delta_step"),
+        ("binary", "scale_pos_weight", 3.0, "scale_pos_weight", "scale_pos_weight"),
+    ],
+)
+def test_an_objectives_parameter_is_written_or_left_out(
+    kind, ours, value, in_lightgbms_words, in_xgboosts_words, tmp_path
+):
+    model, hyper = made(**KINDS[kind]), hb.Hyper(**{ours: value})
+    hb.to_lightgbm(model, text := tmp_path / "model.txt", hyper=hyper)
+    assert lgb.Booster(model_file=text).params[in_lightgbms_words] == value
+    hb.to_xgboost(model, document := tmp_path / "model.json", hyper=hyper)
+    objective = json.loads(xgb.Booster(model_file=document).save_config())["learner"]["objective"]
+    (section,) = (entry for key, entry in objective.items() if key != "name")
+    assert np.float32(section[in_xgboosts_words]) == np.float32(value)
+
+    for export, path, back, name in (
+        (hb.to_lightgbm, text, hb.from_lightgbm(text), in_lightgbms_words),
+        (hb.to_xgboost, document, hb.from_xgboost(document), in_xgboosts_words),
+    ):
+        if kind in ("tweedie", "huber"):
+            with pytest.warns(UserWarning, match=rf"hyper=Hyper\({ours}=") as caught:
+                export(back, path)
+            assert [each.filename for each in caught] == [__file__]
+        else:
+            export(back, path)
+        assert name not in path.read_text()
+        with pytest.raises(ValueError, match=f"hyper.{ours} must be one number"):
+            export(model, path, hyper=hb.Hyper(**{ours: [value, value]}))
+        with pytest.raises(TypeError, match="hyper must be the Hyper"):
+            export(model, path, hyper=value)
+
+
+def test_the_slope_and_the_quantile_go_along(tmp_path):
+    assert in_lightgbm(made(**KINDS["binary"]), tmp_path).params["sigmoid"] == 0.7
+    for level in (0.2, 1e-5):
+        model = made(head=Head("quantile", quantiles=(level,)))
+        assert in_lightgbm(model, tmp_path).params["alpha"] == level
+        assert hb.from_lightgbm(tmp_path / "model.txt").head == model.head
+        assert hb.from_xgboost(in_xgboost(model, tmp_path)).head == model.head
 
 
 def test_a_frames_levels_go_along(tmp_path):

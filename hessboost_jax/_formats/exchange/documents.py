@@ -52,8 +52,7 @@ def write_json(value: Any) -> Iterator[bytes]:
             yield from write_json(item)
         yield b"]"
     elif isinstance(value, np.ndarray):
-        # A number beyond float32 is read as infinity and, unlike that word, is valid JSON.
-        yield f"[{','.join(map(str, value))}]".replace("inf", "1e39").encode()
+        yield f"[{','.join(map(str, value))}]".encode()
     elif isinstance(value, str):
         # XGBoost does not decode \u escapes, so all that can be left as it is, is.
         yield f'"{value.translate(_CONTROLS)}"'.encode()

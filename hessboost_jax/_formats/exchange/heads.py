@@ -2,10 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 
+import numpy as np
+
+from hessboost_jax._arithmetic.pytrees import is_traced
 from hessboost_jax._formats.exchange.limits import brief, require
 from hessboost_jax._objectives.links import Head
+from hessboost_jax._settings.hyper import Hyper
 
 _LINKS = {
     **dict.fromkeys(("regression", "regression_l1", "huber", "quantile", "lambdarank", "custom"), "identity"),
@@ -41,6 +46,22 @@ _XGBOOST = {theirs: ours for ours, theirs in _TO_XGBOOST.items()} | {
     **dict.fromkeys(("binary:logitraw", "reg:squaredlogerror", "survival:cox", "survival:aft"), "custom"),
 }
 _PLAINEST = {"identity": "custom", "sorted": "quantile", "exp": "poisson", "sigmoid": "binary", "softmax": "multiclass"}
+
+# The field of Hyper that an objective reads: its name there, in LightGBM, and in XGBoost.
+_PARAMETERS = {
+    "huber": ("huber_delta", "alpha", "huber_slope"),
+    "tweedie": ("tweedie_variance_power",) * 3,
+    "poisson": ("poisson_max_delta_step", "poisson_max_delta_step", "max_delta_step"),
+    "binary": ("scale_pos_weight",) * 3,
+}
+_XGBOOST_SECTIONS = {
+    "huber": "pseudo_huber_param",
+    "quantile": "quantile_loss_param",
+    "poisson": "poisson_regression_param",
+    "tweedie": "tweedie_regression_param",
+    "multiclass": "softmax_multiclass_param",
+    "lambdarank": "lambdarank_param",
+}
 
 
 def _head(objective: str, outputs: int, quantiles: Sequence[float]) -> Head:
@@ -90,6 +111,39 @@ def _exported(head: Head) -> str:
     return head.objective if _LINKS.get(head.objective) == head.link else _PLAINEST[head.link]
 
 
+def _parameter(head: Head, hyper: Hyper | None) -> float | None:
+    """The value of the objective's field of `Hyper`; None if it has none, or if that is unknown."""
+    if hyper is not None and not isinstance(hyper, Hyper):
+        raise TypeError(f"hyper must be the Hyper that trained the model; got {type(hyper).__name__}.")
+    if hyper is None or head.objective not in _PARAMETERS or _exported(head) != head.objective:
+        return None
+    name = _PARAMETERS[head.objective][0]
+    value = getattr(hyper, name)
+    require(not is_traced(value) and np.ndim(value) == 0, f"hyper.{name} must be one number, known on the host")
+    return float(value)
+
+
+def warn_of_unknown_loss(head: Head, hyper: Hyper | None, library: str) -> None:
+    """Warns the exporter's caller if the file lacks a parameter that defines the loss."""
+    if hyper is None and head.objective in ("huber", "tweedie"):
+        name = _PARAMETERS[head.objective][0]
+        warnings.warn(
+            f"A model does not keep {name}, so the file lacks it. Predictions are right, but {library} will take its "
+            f"own default to score or train the model. Pass the Hyper that trained it, or hyper=Hyper({name}=...).",
+            stacklevel=3,
+        )
+
+
+def lightgbm_parameters(head: Head, hyper: Hyper | None) -> Mapping[str, float]:
+    """The objective's parameters that are known, by LightGBM's names."""
+    result = {"sigmoid": head.slope} if head.link == "sigmoid" else {}
+    if len(head.quantiles) == 1:
+        result["alpha"] = head.quantiles[0]
+    if (value := _parameter(head, hyper)) is not None:
+        result[_PARAMETERS[head.objective][1]] = value
+    return result
+
+
 def to_lightgbm(head: Head) -> str:
     """The `objective` of a header. With "custom", LightGBM predicts margins."""
     name = _exported(head)
@@ -104,20 +158,19 @@ def to_lightgbm(head: Head) -> str:
     )
 
 
-def to_xgboost(head: Head) -> dict[str, object]:
-    """The `objective` of a learner. Settings that only training reads have XGBoost's defaults."""
+def to_xgboost(head: Head, hyper: Hyper | None) -> dict[str, object]:
+    """The `objective` of a learner, with the parameters that are known. XGBoost needs their section even if empty."""
     require(head.link != "sorted", "its quantiles are sorted after the trees, which only some versions of XGBoost do")
     ours = _exported(head)
     # Some versions sort several quantiles, so those go as plain outputs.
     if ours == "custom" or (ours == "quantile" and len(head.quantiles) != 1):
         ours = "regression"
-    settings = {
-        "regression_l1": {},
-        "huber": {"pseudo_huber_param": {"huber_slope": "1"}},
-        "quantile": {"quantile_loss_param": {"quantile_alpha": str(list(head.quantiles))}},
-        "poisson": {"poisson_regression_param": {"max_delta_step": "0.7"}},
-        "tweedie": {"tweedie_regression_param": {"tweedie_variance_power": "1.5"}},
-        "multiclass": {"softmax_multiclass_param": {"num_class": str(head.outputs)}},
-        "lambdarank": {"lambdarank_param": {"lambdarank_pair_method": "topk"}},
-    }
-    return {"name": _TO_XGBOOST[ours], **settings.get(ours, {"reg_loss_param": {"scale_pos_weight": "1"}})}
+    known = {
+        "quantile": {"quantile_alpha": str(list(head.quantiles))},
+        "multiclass": {"num_class": str(head.outputs)},
+        "lambdarank": {"lambdarank_pair_method": "topk"},
+    }.get(ours, {})
+    if (value := _parameter(head, hyper)) is not None:
+        known[_PARAMETERS[ours][2]] = repr(value)
+    section = {} if ours == "regression_l1" else {_XGBOOST_SECTIONS.get(ours, "reg_loss_param"): known}
+    return {"name": _TO_XGBOOST[ours], **section}

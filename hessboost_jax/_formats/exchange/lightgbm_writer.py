@@ -11,13 +11,20 @@ from hessboost_jax._data.schema import LIGHTGBM_ZERO, Schema
 from hessboost_jax._formats import files
 from hessboost_jax._formats.exchange import heads, lightgbm_text, limits, listing, plain, sources
 from hessboost_jax._formats.exchange.limits import require
+from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._trees.model import Model
 
 _CATEGORICAL, _MISSING_LEFT, _ZERO_IS_MISSING, _NAN_IS_MISSING = 1, 2, 4, 8
 
 
-def to_lightgbm(model: Model, path: str | os.PathLike[str]) -> None:
+def to_lightgbm(model: Model, path: str | os.PathLike[str], *, hyper: Hyper | None = None) -> None:
     """Writes a file that `lightgbm.Booster(model_file=path)` reads, whole or not at all. Leaves keep their numbers.
+
+    Args:
+        model: A trained model.
+        path: The file.
+        hyper: The `Hyper` that trained the model, for the objective's parameter, such as `tweedie_variance_power`.
+            Predictions do not depend on it. Without it, "tweedie" and "huber" warn.
 
     Raises:
         ValueError: If LightGBM would predict otherwise than `model` does.
@@ -25,11 +32,12 @@ def to_lightgbm(model: Model, path: str | os.PathLike[str]) -> None:
     listing.check_model(model, "to_lightgbm")
     target = files.as_path(path)
     with sources.prefixed("Cannot export this model to LightGBM"):
-        text = _text(model)
+        text = _text(model, hyper)
+    heads.warn_of_unknown_loss(model.head, hyper, "LightGBM")
     files.write_atomically(target, [text.encode()])
 
 
-def _text(model: Model) -> str:
+def _text(model: Model, hyper: Hyper | None) -> str:
     schema, rounds = model.schema, listing.rounds_of(model)
     objective = heads.to_lightgbm(model.head)
     rates = np.append(np.asarray(model.rates).view(np.float32)[: int(model.num_rounds)], np.float32(1))
@@ -56,14 +64,14 @@ def _text(model: Model) -> str:
         "tree_sizes": map(len, blocks),
     }
     average = "average_output\n" if model.averaged else ""
-    return f"tree\n{_lines(header)}{average}\n{''.join(blocks)}end of trees\n\n{_tail(model, objective, names)}"
+    return f"tree\n{_lines(header)}{average}\n{''.join(blocks)}end of trees\n\n{_tail(model, hyper, objective, names)}"
 
 
 def _lines(entries: dict[str, Any]) -> str:
     return "".join(f"{key}={' '.join(map(str, values))}\n" for key, values in entries.items())
 
 
-def _tail(model: Model, objective: str, names: list[str]) -> str:
+def _tail(model: Model, hyper: Hyper | None, objective: str, names: list[str]) -> str:
     schema = model.schema
     parameters = {
         "boosting": "rf" if model.averaged else "gbdt",
@@ -71,7 +79,7 @@ def _tail(model: Model, objective: str, names: list[str]) -> str:
         "num_class": model.num_outputs,
         "categorical_feature": ",".join(map(str, schema.categorical)),
         "zero_as_missing": int(schema.missing == 0),
-        **({"alpha": model.head.quantiles[0]} if len(model.head.quantiles) == 1 else {}),
+        **heads.lightgbm_parameters(model.head, hyper),
     }
     lines = ["parameters:", *(f"[{key}: {value}]" for key, value in parameters.items()), "", "end of parameters", ""]
     if schema.labels or (schema.names is not None and list(schema.names) != names):

@@ -11,15 +11,19 @@ from hessboost_jax._formats import files
 from hessboost_jax._formats.exchange import documents, heads, listing, plain, sources, ubjson
 from hessboost_jax._formats.exchange.limits import require
 from hessboost_jax._formats.exchange.xgboost_labels import OWN_ATTRIBUTE, write_labels
+from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._trees.model import Model
 
 _VERSION = [3, 2, 0]
+_LARGEST = np.finfo(np.float32).max
 _WRITERS = {".json": documents.write_json, ".ubj": ubjson.write}
 _NO_START = {"sigmoid": "5E-1", "exp": "1E0"}
 """The `base_score` whose margin is 0. Versions differ on all others, so the start is in the first round's leaves."""
 
 
-def to_xgboost(model: Model, path: str | os.PathLike[str], *, missing: float | None = None) -> None:
+def to_xgboost(
+    model: Model, path: str | os.PathLike[str], *, missing: float | None = None, hyper: Hyper | None = None
+) -> None:
     """Writes a file that `xgboost.Booster(model_file=path)` reads, whole or not at all.
 
     Args:
@@ -27,6 +31,8 @@ def to_xgboost(model: Model, path: str | os.PathLike[str], *, missing: float | N
         path: Ends in ".json" for JSON, or in ".ubj" for UBJSON.
         missing: The value that XGBoost will be told to read as missing; 0 if it will be given sparse matrices. That
             value keeps its predictions. NaN, which XGBoost cannot tell from it, gets the same ones.
+        hyper: The `Hyper` that trained the model, for the objective's parameter, such as `tweedie_variance_power`.
+            Predictions do not depend on it. Without it, "tweedie" and "huber" warn.
 
     Raises:
         ValueError: If XGBoost would predict otherwise than `model` does.
@@ -36,13 +42,14 @@ def to_xgboost(model: Model, path: str | os.PathLike[str], *, missing: float | N
     if target.suffix not in _WRITERS:
         raise ValueError(f"path must end in .json or .ubj, as XGBoost tells the format by that; got {target.name!r}.")
     with sources.prefixed("Cannot export this model to XGBoost"):
-        content = b"".join(_WRITERS[target.suffix](_document(model, sources.missing_value(missing))))
+        content = b"".join(_WRITERS[target.suffix](_document(model, sources.missing_value(missing), hyper)))
+    heads.warn_of_unknown_loss(model.head, hyper, "XGBoost")
     files.write_atomically(target, [content])
 
 
-def _document(model: Model, missing: float | None) -> dict[str, Any]:
+def _document(model: Model, missing: float | None, hyper: Hyper | None) -> dict[str, Any]:
     schema, head, rounds = model.schema, model.head, listing.rounds_of(model)
-    objective = heads.to_xgboost(head)
+    objective = heads.to_xgboost(head, hyper)
     # XGBoost neither averages its trees nor scales the margin in its sigmoid.
     scale = (head.slope if head.link == "sigmoid" else 1) / (len(rounds) if model.averaged else 1)
     trees = [tree._replace(values=tree.values * scale) for round_ in rounds for tree in round_]
@@ -95,6 +102,9 @@ def _turned(schema: Schema, tree: plain.Tree) -> tuple[plain.Tree, np.ndarray]:
     all_left = ~coded & (tree.threshold == np.inf)
     condition = keys.from_keys(keys.to_keys(narrow(tree.threshold)) + 1)
     condition = np.where(coded, 0, np.where(all_left | all_right, -np.inf, condition))
+    # XGBoost's own thresholds are finite, and converters such as onnxmltools fail on others. The nearest finite one
+    # moves a single value: -inf, which a DMatrix refuses, or the largest float32, which then goes with +inf.
+    condition = np.clip(condition, -_LARGEST, _LARGEST)
     return tree.swapped(all_left | (coded & ~tree.others_left)), narrow(condition)
 
 
@@ -112,7 +122,9 @@ def _tree(schema: Schema, tree: plain.Tree, number: int) -> dict[str, Any]:
 
     first_child = 2 * np.arange(len(tree.left)) + 1
     node_of_split = np.flatnonzero(~is_leaf)[np.argsort(own[~is_leaf])]
-    hessian = np.minimum(tree.hessian.astype(np.float64) * width, 1e30)
+    # XGBoost's SHAP values weigh leaves by Hessians, which a model from LightGBM 2.2 or older lacks.
+    cover = tree.hessian if tree.hessian.any() else np.maximum(tree.rows, 1)
+    hessian = np.minimum(cover.astype(np.float64) * width, 1e30)
     coded = np.flatnonzero(by_node(tree.is_categorical, False, bool))
     sets = [tree.codes[split] for split in own[coded]]
     sizes = np.array(list(map(len, sets)), np.int64)
