@@ -1,5 +1,7 @@
 """Imported LightGBM models, against LightGBM itself."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -16,13 +18,18 @@ from peers import (
     compiled,
     frame,
     lgb,
+    matrix,
     pd,
     plain_lightgbm,
     train_lightgbm,
+    walked,
+    xgb,
 )
 
 import hessboost_jax as hb
 from benchmarks.exchange import probes
+from hessboost_jax._arithmetic.keys import to_keys
+from hessboost_jax._formats.exchange.plain import last_doubles
 
 FOREST = {"boosting": "rf", "bagging_freq": 1, "bagging_fraction": 0.6}
 MODELS = {
@@ -43,6 +50,7 @@ MODELS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:A model does not keep")
 @pytest.mark.parametrize("name", MODELS)
 def test_an_import_and_its_export_reach_the_same_leaves(name, tmp_path):
     y, parameters = MODELS[name]
@@ -166,3 +174,61 @@ def test_levels_that_may_be_another_columns_are_never_misread(levels):
     without_levels = hb.from_lightgbm(booster.model_to_string().partition("pandas_categorical")[0])
     with pytest.raises(TypeError, match="category type"):
         hb.predict(without_levels, x)
+
+
+def as_written_by(version, booster):
+    """The booster's text in the layout of an old release."""
+    text = booster.model_to_string().replace("version=v4", "version=v2")
+    text = re.sub(r"(?m)^(tree_sizes|leaf_weight|internal_weight|is_linear)=.*\n", "", text)
+    text = text.replace("feature_importances:", "feature importances:").partition("\npandas_categorical")[0]
+    if version < (2, 2):
+        text = text.replace("end of trees\n", "").replace("end of parameters\n", "")
+    if version < (2, 1, 2):
+        text = text.partition("\nparameters:")[0]
+    if version <= (2, 0, 10):
+        text = text.replace("version=v2\n", "")
+    if version <= (2, 0, 6):
+        text = text.replace("feature_names=", "boost_from_average\nfeature_names=")
+        text = text.replace("leaf_value=", "leaf_parent=0\nleaf_value=")
+    return text
+
+
+@pytest.mark.parametrize("version", [(2, 0, 6), (2, 0, 10), (2, 1, 1), (2, 1, 2), (2, 2, 3)], ids=str)
+def test_old_files_load_as_in_lightgbm_unless_they_are_cut(version):
+    text = as_written_by(version, train_lightgbm(BINARY, rounds=2, num_leaves=5, objective="binary"))
+    for content in (text, text + "\npandas_categorical:null\n"):
+        assert_as_lightgbm(hb.from_lightgbm(content), lgb.Booster(model_str=content))
+    for size in range(5, text.index("importances:") + len("importances:")):
+        with pytest.raises(ValueError, match="truncated"):
+            hb.from_lightgbm(text[:size].encode())
+    with pytest.raises(ValueError, match="more than one model"):
+        hb.from_lightgbm(text + text)
+
+
+def test_old_leaves_that_hold_predictions_get_no_link():
+    forest, poisson = train_lightgbm(BINARY, objective="binary", **FOREST), train_lightgbm(COUNTS, objective="poisson")
+    for version, booster, expected in (
+        ((2, 1, 2), forest, forest.predict(X, raw_score=True) / forest.num_trees()),
+        ((2, 0, 6), poisson, poisson.predict(X, raw_score=True)),
+        ((2, 0, 7), poisson, poisson.predict(X)),
+    ):
+        assert probes.difference(walked(hb.from_lightgbm(as_written_by(version, booster)), X)[1], expected) < TOLERANCE
+    with pytest.warns(UserWarning, match="2.2.2 or older .* raw=True") as caught:
+        assert_as_lightgbm(hb.from_lightgbm(as_written_by((2, 2, 3), forest)), forest)
+    assert caught[0].filename == __file__
+    with pytest.raises(ValueError, match=r"2\.0\.4 or older"):
+        hb.from_lightgbm(as_written_by((2, 0, 4), poisson).replace("num_cat=", "default_value="))
+
+
+def test_xgboost_explains_an_old_model_by_its_counts(tmp_path):
+    booster = train_lightgbm(x=(x := np.nan_to_num(X[:, :4]).astype(np.float32) + 10))
+    # XGBoost cannot hold 64-bit thresholds, so they are put where float32 rounds.
+    text = re.sub(
+        r"(?m)(?<=^threshold=).*",
+        lambda line: " ".join(map(str, last_doubles(to_keys(np.float32(line[0].split()))))),
+        as_written_by((2, 1, 1), booster),
+    )
+    hb.to_xgboost(hb.from_lightgbm(text), path := tmp_path / "model.json")
+    contributions = xgb.Booster(model_file=path).predict(matrix(x), pred_contribs=True)
+    expected = lgb.Booster(model_str=text).predict(x, pred_contrib=True)
+    np.testing.assert_allclose(contributions, expected, atol=1e-4)  # XGBoost's are float32.

@@ -48,7 +48,7 @@ MODELS = {
     "NaN as the signal": (1.0 * np.isnan(X[:, 0]), {}),
     "no split": (SCORE, {"gamma": 1e9}),
 }
-pytestmark = pytest.mark.filterwarnings("ignore:.*booster=dart")
+pytestmark = pytest.mark.filterwarnings("ignore:.*booster=dart", "ignore:A model does not keep")
 
 
 def document(booster):
@@ -165,6 +165,17 @@ def test_each_spelling_of_base_score(name, score):
     assert_as_xgboost(model, booster, X)
     content["learner"]["learner_model_param"]["base_score"] = score
     assert_same(hb.from_xgboost(json.dumps(content)), model)
+
+
+@pytest.mark.parametrize(("version", "is_probability"), [([1, 0, 2], True), ([1, 3, 0], True), ([1, 3, 1], False)])
+@pytest.mark.parametrize("score", [0.5, 0.3])
+def test_logitraw_took_the_logit_of_base_score_up_to_1_3_0(version, is_probability, score):
+    content = document(train_xgboost(BINARY, rounds=1, objective="binary:logitraw", base_score=score))
+    model = hb.from_xgboost(json.dumps(content | {"version": version}))
+    if is_probability:
+        content["learner"]["objective"]["name"] = "binary:logistic"
+    expected = both(content)[1].predict(matrix(X), output_margin=True)
+    assert probes.difference(walked(model, X)[1], expected) < TOLERANCE
 
 
 def test_stored_categories_are_matched_by_value(tmp_path):

@@ -1,6 +1,8 @@
 """Importing a LightGBM model."""
 
+import dataclasses
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ from hessboost_jax._formats.exchange import building, heads, lightgbm_text, limi
 from hessboost_jax._formats.exchange.lightgbm_columns import Columns, place_labels, read_columns
 from hessboost_jax._formats.exchange.lightgbm_text import Block
 from hessboost_jax._formats.exchange.limits import brief, require
+from hessboost_jax._objectives.links import Head
 from hessboost_jax._trees.model import Model
 from hessboost_jax._trees.validate import MAX_TREE_LEAVES
 
@@ -38,14 +41,13 @@ def from_lightgbm(path: Any, *, category_columns: Sequence[int | str] | None = N
 
 def _model(sections: lightgbm_text.Sections, category_columns: Any) -> Model:
     header = sections.header
-    version = header.words("version", 1)[0]
+    # LightGBM 2.0.10 and older write no version.
+    version = "v2" if sections.before_2_2 and "version" not in header.entries else header.words("version", 1)[0]
     require(version in ("v2", "v3", "v4"), f"its format is {brief(version)}, but only v2 to v4 are known")
     outputs = header.count("num_tree_per_iteration", 1, limits.OUTPUTS)
     require(header.count("num_class", 1, limits.OUTPUTS) == outputs, "num_class is not num_tree_per_iteration")
     require(len(sections.trees) % outputs == 0, f"its {len(sections.trees)} trees are not whole rounds of {outputs}")
-    alpha = sections.parameters.get("alpha", "")
-    quantiles = [float(alpha)] if re.fullmatch(r"0\.0*[1-9][0-9]*", alpha) else []
-    head = heads.from_lightgbm(header.entries.get("objective", "custom"), outputs, quantiles)
+    head = _head(sections, version, outputs)
     columns = read_columns(sections)
     trees, kinds, rates = [], [], []
     for number, block in enumerate(sections.trees):
@@ -76,9 +78,30 @@ def _model(sections: lightgbm_text.Sections, category_columns: Any) -> Model:
     return building.build(trees, schema, labels, head, np.zeros(outputs), np.array(rates[::outputs]), averaged=averaged)
 
 
+def _head(sections: lightgbm_text.Sections, version: str, outputs: int) -> Head:
+    """The head with which the LightGBM that wrote the file predicts."""
+    entries, alpha = sections.header.entries, sections.parameters.get("alpha", "")
+    is_level = re.fullmatch(r"0\.0*[1-9][0-9]*|[1-9](\.[0-9]+)?e-0?[1-9]", alpha)
+    head = heads.from_lightgbm(entries.get("objective", "custom"), outputs, [float(alpha)] if is_level else [])
+    # Leaves hold predictions, not margins, in forests up to 2.2.2, and for poisson up to 2.0.6, the last version to
+    # write leaf_parent.
+    linked_forest = "average_output" in entries and head.link != "identity"
+    linear_poisson = head.objective == "poisson" and any("leaf_parent" in tree.entries for tree in sections.trees)
+    if sections.before_2_2 and (linked_forest or linear_poisson):
+        return dataclasses.replace(head, objective="custom", link="identity", slope=1.0)
+    if linked_forest and version == "v2":
+        warnings.warn(
+            "This random forest is from LightGBM 2.2, but the file does not tell which release. It is read as one from "
+            "2.2.3. If 2.2.2 or older trained it, its leaves already hold predictions: predict with raw=True.",
+            stacklevel=4,
+        )
+    return head
+
+
 def _tree(block: Block, features: int) -> tuple[plain.Tree, np.ndarray]:
     """A tree with float64 thresholds, and each split's rule for missing values."""
     require(block.entries.get("is_linear", "0") == "0", "it has linear leaves, which this library cannot hold")
+    require("default_value" not in block.entries, "it is from LightGBM 2.0.4 or older, which later versions refuse too")
     leaves = block.count("num_leaves", 1, MAX_TREE_LEAVES)
     values = block.vector("leaf_value", leaves, np.float64)
     feature, decision, left, right = (

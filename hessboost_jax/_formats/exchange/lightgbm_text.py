@@ -12,6 +12,10 @@ OWN_LINE = "hessboost_jax_v1:"
 """Begins a line, which LightGBM skips, with the columns' whole `names` and the `labelled` ones among them."""
 LABELS_LINE = "pandas_categorical:"
 _ENDINGS = ("end of parameters", "end of parser")
+_OLD_END = "feature importances:"
+"""Follows the trees before LightGBM 2.2, which has no "end of trees"."""
+_OLD_ENDING = re.compile(rf"{_OLD_END}|\S+=[0-9]+|\[\w+: ?.*\]")
+_FLAGS = ("average_output", "boost_from_average")
 
 
 class Block:
@@ -19,7 +23,7 @@ class Block:
 
     def __init__(self, lines: list[str]) -> None:
         for line in lines:
-            require("=" in line or line == "average_output", f"the line {brief(line)} is not of the form key=value")
+            require("=" in line or line in _FLAGS, f"the line {brief(line)} is not of the form key=value")
         self.entries = documents.without_repeats([(line.partition("=")[0], line.partition("=")[2]) for line in lines])
 
     def words(self, key: str, size: int) -> list[str]:
@@ -50,6 +54,7 @@ class Sections(NamedTuple):
     parameters: dict[str, str]
     own: dict[str, Any]
     labels: Any
+    before_2_2: bool
 
 
 def split(text: str) -> Sections:
@@ -58,11 +63,12 @@ def split(text: str) -> Sections:
     lines = [line for raw in text.replace("\r", "\n").split("\n") if (line := raw.strip(" \t"))]
     require(not text.lstrip().startswith("{"), "it is JSON, but must be the text of save_model, not of dump_model")
     require(lines[:1] == ["tree"], "it is not a LightGBM model: its first line is not 'tree'")
-    require("end of trees" in lines, "it is truncated: it has no line 'end of trees'")
-    require(
-        lines[-1] in _ENDINGS or lines[-1].startswith(LABELS_LINE), f"it is truncated: it ends in {brief(lines[-1])}"
-    )
-    end = lines.index("end of trees")
+    end = next((place for place, line in enumerate(lines) if line in ("end of trees", _OLD_END)), 0)
+    require(end, "it is truncated: it has no line 'end of trees'")
+    old, last = lines[end] == _OLD_END, lines[-1]
+    # An old file has no closing line: it stops after an importance or a parameter.
+    closed = last in _ENDINGS or last.startswith(LABELS_LINE) or (old and _OLD_ENDING.fullmatch(last))
+    require(closed, f"it is truncated: it ends in {brief(last)}")
     starts = [place for place in range(end) if lines[place].startswith("Tree=")]
     trees = []
     for number, (start, stop) in enumerate(zip(starts, [*starts[1:], end], strict=False)):
@@ -70,7 +76,7 @@ def split(text: str) -> Sections:
             require(lines[start] == f"Tree={number}", f"it is absent, and {brief(lines[start])} is in its place")
             trees.append(Block(lines[start + 1 : stop]))
     tail = lines[end + 1 :]
-    require("end of trees" not in tail, "it holds more than one model")
+    require("end of trees" not in tail and "tree" not in tail, "it holds more than one model")
     matches = (re.fullmatch(r"\[(\w+): ?(.*)\]", line) for line in tail)
     return Sections(
         Block(lines[1 : starts[0] if starts else end]),
@@ -78,6 +84,7 @@ def split(text: str) -> Sections:
         {match[1]: match[2] for match in matches if match},
         own if isinstance(own := _json_after(OWN_LINE, tail), dict) else {},
         _json_after(LABELS_LINE, tail),
+        old,
     )
 
 

@@ -77,7 +77,8 @@ def _model(document: Section, missing: float | None) -> Model:
     schema = Schema(features, tuple(sorted(categorical)), missing, names=tuple(names) or None, rules="xgboost")
     # The file does not keep the learning rate apart from the leaves.
     rates = np.ones(sum(tree.values.shape[1] for tree in trees) // head.outputs)
-    result = building.build(trees, schema, labels, head, _base(settings, head, version), rates)
+    base = _base(settings, learner.section("objective").text("name"), head, version)
+    result = building.build(trees, schema, labels, head, base, rates)
     _warn_of_best_round(attributes, model, len(rates))
     return result
 
@@ -103,13 +104,14 @@ def _head(objective: Section, outputs: int, version: tuple[int, ...]) -> Head:
     return heads.from_xgboost(objective.text("name"), outputs, quantiles, version)
 
 
-def _base(settings: Section, head: Head, version: tuple[int, ...]) -> np.ndarray:
+def _base(settings: Section, objective: str, head: Head, version: tuple[int, ...]) -> np.ndarray:
     """The starting margins. `base_score` is a prediction, except under softmax."""
     score = _numbers(settings, "base_score")
     require(len(score) in (1, head.outputs), f"base_score has {len(score)} values for {head.outputs} outputs")
     margin = score
     with np.errstate(all="ignore"):
-        if head.link == "sigmoid":
+        # Up to 1.3.0, binary:logitraw read base_score as a probability, although it predicts margins.
+        if head.link == "sigmoid" or (objective == "binary:logitraw" and version <= (1, 3, 0)):
             require(np.all((score >= 0) & (score <= 1)), "base_score is not a probability")
             clipped = np.clip(score, _LEAST_PROBABILITY, np.float32(1) - _LEAST_PROBABILITY)
             score = clipped if version >= (3, 2) else np.where((score == 0) | (score == 1), clipped, score)
