@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+import tempfile
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -24,10 +25,12 @@ def cell(value: float | None, spec: str) -> str:
 
 def write_json(path: Path, content: Any) -> None:
     """Replaces the file whole, so that a run which is killed leaves the last complete version."""
+    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.partial")
-    draft.write_text(json.dumps(content, indent=1) + "\n")
-    draft.replace(path)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_text(json.dumps(content, indent=1) + "\n")
+        draft.replace(path)
 
 
 class Failures:

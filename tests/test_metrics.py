@@ -311,6 +311,6 @@ def test_metrics_that_do_not_suit_are_refused(metric, settings, y, message):
 
 
 def test_a_function_of_another_library_is_refused():
-    for function in (lambda y, prediction: 0.0, pytest.importorskip("sklearn.metrics").mean_absolute_error):
+    for function in (lambda prediction: 0.0, lambda estimator, x, y, weight: 0.0):
         with pytest.raises(TypeError, match=r"JAX function\(prediction, y, weight\)"):
             Metric(function)

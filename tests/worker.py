@@ -99,6 +99,7 @@ def tables():
         "wide": (np.stack([rows % 90 + 10**12, rows], 1), {"sample_size": 500}),
         "sparse": (scipy.sparse.csr_array(np.where(x > 0.5, x, 0)), {"sample_size": 500}),
         "frame": (frame, {"sample_size": 500}),
+        "rare": (frame.assign(city=frame["city"].mask(rows % 90 == 1, rows.astype(str))), {"sample_size": 60}),
     }
 
 
@@ -108,7 +109,7 @@ def bins(rank):
     for name, (x, settings) in tables().items():
         for own, ids in ((own_rows(rank, 900), None), [np.arange(rank, 900, 2)] * 2):
             mine = settings | ({"weight": settings["weight"][own]} if "weight" in settings else {})
-            part = x.iloc[own] if name == "frame" else x[own]
+            part = x.iloc[own] if hasattr(x, "iloc") else x[own]
             found.setdefault(name, []).append(bins_digest(hb.fit_joint_bins(part, row_ids=ids, **mine)))
     return found
 

@@ -16,7 +16,7 @@ from jax import Array
 
 from hessboost_jax._arithmetic.pytrees import is_traced
 from hessboost_jax._boosting import identity
-from hessboost_jax._boosting.state import State, check
+from hessboost_jax._boosting.state import State, check, refuse_edited_model, with_model_checksum
 from hessboost_jax._boosting.step import check_step
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._formats import snapshots
@@ -62,6 +62,7 @@ class Checkpoint:
         """
         team = _checked_team("save", state, data, hyper)
         check(state)
+        refuse_edited_model(state)
         snapshot = pack(state, identity.of_state(state, data, hyper))
         with team.checking():
             if team.rank == 0:
@@ -190,7 +191,7 @@ def unpack(checkpoint: Checkpoint, snapshot: Snapshot, fresh: State) -> State:
         origin=rows["origin"],
         best=fresh.best.replace(rounds=fields["best_rounds"], score=arrays["best_score"][0], sums=rows["best_sums"]),
     )
-    return jax.tree.map(_placed_like, fresh, saved)
+    return jax.tree.map(_placed_like, fresh, with_model_checksum(saved))
 
 
 def _placed_like(old: Array, new: Any) -> Array:

@@ -56,11 +56,13 @@ class Keeper:
     ) -> None:
         self._checkpoint, self._fresh, self._record, self._schedule = checkpoint, fresh, record, schedule
         self._saved, self._saved_at = 0, time.monotonic()
-        snapshots.prepare(saving.folder_of(checkpoint))
 
     def resume(self, start: Position, num_rounds: int) -> Position:
         """The saved position, or `start` if there is none."""
         snapshot = saving.fetch(self._checkpoint, self._record)
+        # A run that is over writes nothing, so its folder may be read-only.
+        if snapshot is None or (snapshot.fields["fit"]["done"] < num_rounds and not snapshot.fields["stopped"]):
+            snapshots.prepare(saving.folder_of(self._checkpoint))
         if snapshot is None:
             return start
         fields = snapshot.fields["fit"]

@@ -54,7 +54,7 @@ def _state_specs(config: Config, placement: Placement) -> State:
     rows: Any = placement.spec(1)
     same: Any = EVERYWHERE
     shared = dict.fromkeys(("model", "status", "stopped", "seed", "fingerprint", "first_walkable", "lookup"), same)
-    shared["began_from"] = same
+    shared["began_from"] = shared["checksums"] = same
     return State(**shared, sums=rows, origin=rows, best=Best(rounds=same, score=same, sums=rows), config=config)
 
 

@@ -11,6 +11,7 @@ from hessboost_jax._arithmetic import floats
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._objectives.links import Head
 from hessboost_jax._objectives.task import Task, counted_rows, row_weights, usable_hessian
+from hessboost_jax._settings.functions import prediction_first
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._settings.objective import Objective
 from hessboost_jax._sharding.part import all_rows, own_rows
@@ -29,7 +30,7 @@ def custom(objective: Objective) -> Task:
 
     def loss(margin: Array, label: Any, params: Any) -> Array:
         assert objective.loss is not None
-        value = objective.loss(margin, label, params)
+        value = prediction_first(objective.loss)(margin, label, params)
         if getattr(value, "shape", None) != () or not jnp.issubdtype(value.dtype, jnp.floating):
             raise ValueError(
                 f"The loss must return one float for one row, whose margin has shape {margin.shape}; it returned "
@@ -49,7 +50,7 @@ def custom(objective: Objective) -> Task:
             pair = jax.vmap(row_derivatives, (0, 0, None))(margin, data.y, hyper.loss_params)
         else:
             margin, y, weight = _readable(data, margin, data.y)
-            pair = objective.gradients(margin, y, weight, hyper.loss_params)
+            pair = prediction_first(objective.gradients)(margin, y, weight, hyper.loss_params)
             if not isinstance(pair, tuple | list) or [jnp.shape(part) for part in pair] != [margin.shape] * 2:
                 raise ValueError(
                     f"gradients must return (grad, hess), each of shape {margin.shape}; got "

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from hessboost_jax._arithmetic import keys
 from hessboost_jax._arithmetic.pytrees import is_traced, pytree
-from hessboost_jax._data import wide
+from hessboost_jax._data import precision, wide
 from hessboost_jax._data.bins import Bins
 from hessboost_jax._data.frames import label_positions, number_labels, title
 from hessboost_jax._data.schema import Schema, level_numbers, narrow, to_pairs
@@ -135,6 +135,7 @@ def _unite_labels(
         raise TypeError(
             f"{title(schemas[0].names, feature)} holds text in one of the model and the data, and numbers in the other."
         )
+    precision.refuse_twins(title(schemas[0].names, feature), *used)
     labels = tuple(sorted(union))
     for row, own_labels in zip(levels, used, strict=True):
         row[: len(own_labels)] = label_positions(labels, own_labels)

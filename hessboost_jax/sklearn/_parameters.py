@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hessboost_jax._boosting.start import MAX_ROUNDS
-from hessboost_jax._data.bins import MAX_BINS
+from hessboost_jax._data.bins import MAX_BINS, SAMPLE_SIZE
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import RANGES, Hyper
@@ -48,6 +48,7 @@ class Parameters:
     skip_drop: float = Hyper.skip_drop
     max_drop: int = Hyper.max_drop
     max_bin: int = 255
+    subsample_for_bin: int = SAMPLE_SIZE
     missing: float | None = None
     cat_smooth: float = Hyper.cat_smooth
     cat_l2: float = Hyper.cat_l2
@@ -85,6 +86,7 @@ def settings(parameters: Parameters, **fixed: Any) -> tuple[Config, Hyper, dict[
     options = {
         "num_rounds": checks.whole("n_estimators", parameters.n_estimators, 0, MAX_ROUNDS),
         "max_bins": checks.whole("max_bin", parameters.max_bin, 2, MAX_BINS),
+        "sample_size": checks.whole("subsample_for_bin", parameters.subsample_for_bin, 1, 1 << 24),
         "patience": _limit("early_stopping_rounds", parameters.early_stopping_rounds),
         "missing": parameters.missing,
         "seed": _seed(parameters.random_state),
