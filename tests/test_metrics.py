@@ -1,6 +1,7 @@
 """The built-in metrics against scikit-learn, LightGBM and NumPy, and users' own metrics."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -69,6 +70,11 @@ def assert_scores(config, margin, y, expected, group=None):
     np.testing.assert_allclose(result, list(expected.values()), rtol=TOLERANCE)
 
 
+def binary_error(sk, y, p, weight):
+    """The mean over both ways to break a tie."""
+    return np.mean([sk.zero_one_loss(y, chosen, sample_weight=weight) for chosen in (p > 0.5, p >= 0.5)])
+
+
 def bits(x):
     return np.asarray(x).view(np.int32)
 
@@ -122,7 +128,7 @@ def test_binary(sk, columns):
     pairs = list(zip(y.T, expit(2 * margin.T), strict=True))
     expected = {
         "binary_logloss": np.mean([sk.log_loss(y, p, sample_weight=W) for y, p in pairs]),
-        "error": np.mean([sk.zero_one_loss(y, p > 0.5, sample_weight=W) for y, p in pairs]),
+        "error": np.mean([binary_error(sk, y, p, W) for y, p in pairs]),
         "auc": np.mean([sk.roc_auc_score(y, p, sample_weight=W) for y, p in pairs]),
         "mse": np.mean([sk.brier_score_loss(y, p, sample_weight=W) for y, p in pairs]),
     }
@@ -135,7 +141,7 @@ def test_a_fractional_label_is_part_positive_and_part_negative(sk):
     split, p, weight = np.repeat([1, 0], len(y)), np.tile(expit(margin), 2), np.append(W * y, W * (1 - y))
     expected = {
         "logloss": sk.log_loss(split, p, sample_weight=weight),
-        "error": sk.zero_one_loss(split, p > 0.5, sample_weight=weight),
+        "error": binary_error(sk, split, p, weight),
         "auc": sk.roc_auc_score(split, p, sample_weight=weight),
     }
     assert_scores(hb.Config(objective="cross_entropy"), MARGIN, shares, expected)
@@ -174,9 +180,11 @@ def squared(margin, label, _):
 def test_multiclass(sk, config):
     margin, y = kept(MARGINS, CLASSES)
     p = softmax(margin, 1)
+    by_class_order = [np.array(order)[margin[:, order].argmax(1)] for order in itertools.permutations(range(3))]
+    assert np.any(by_class_order[0] != by_class_order[-1])
     expected = {
         "mlogloss": sk.log_loss(y, p, sample_weight=W),
-        "multi_error": sk.zero_one_loss(y, margin.argmax(1), sample_weight=W),
+        "multi_error": np.mean([sk.zero_one_loss(y, chosen, sample_weight=W) for chosen in by_class_order]),
     }
     # Rounding decides ties between equal probabilities, so AUC is compared on the library's own.
     own = np.asarray(hb.portable.softmax(MARGINS))[KEPT]
@@ -189,38 +197,59 @@ def test_an_objective_with_a_link(sk):
     expected = {
         "loss": np.average((margin - y) ** 2, weights=W),
         "logloss": sk.log_loss(y, expit(margin), sample_weight=W),
-        "error": sk.zero_one_loss(y, margin > 0, sample_weight=W),
+        "error": binary_error(sk, y, expit(margin), W),
     }
     assert_scores(hb.Config(objective=hb.Objective(squared, link=hb.portable.sigmoid)), MARGIN, FLAGS[:, 0], expected)
 
 
-def loop_ndcg(sk, cutoff, gains):
+def loop_ndcg(sk, margin, cutoff, gains):
     values, weights = [], []
     for query in np.unique(GROUP[KEPT]):
         rows = np.flatnonzero(KEPT & (query == GROUP))
         gain = np.array(gains)[GRADES[rows].astype(int)]
-        # scikit-learn needs two rows and averages over ties, so it gets distinct ranks and a last row without gain.
-        rank = np.argsort(np.argsort(-MARGIN[rows], kind="stable"))
-        values.append(sk.ndcg_score([[*gain, 0]], [[*-rank, -ROWS]], k=cutoff) if gain.any() else 1)
+        # scikit-learn needs two rows, so it gets a last one without gain.
+        values.append(sk.ndcg_score([[*gain, 0]], [[*margin[rows], -ROWS]], k=cutoff) if gain.any() else 1)
         weights.append(WEIGHT[rows].mean(dtype=np.float64))
     return np.average(values, weights=weights)
 
 
 @pytest.mark.parametrize("gains", [None, (0, 1, 1, 10, *range(10, 999))])
 def test_ndcg(sk, gains):
-    expected = {name: loop_ndcg(sk, k, gains or (0, 1, 3, 7)) for name, k in (("ndcg@3", 3), ("ndcg", None))}
-    assert_scores(hb.Config(objective="lambdarank", label_gain=gains), MARGIN, GRADES, expected, GROUP)
+    for margin in (MARGIN, np.sign(MARGIN), 0 * MARGIN):
+        cutoffs = {"ndcg@3": 3, "ndcg": None}
+        expected = {name: loop_ndcg(sk, margin, k, gains or (0, 1, 3, 7)) for name, k in cutoffs.items()}
+        assert_scores(hb.Config(objective="lambdarank", label_gain=gains), margin, GRADES, expected, GROUP)
 
 
-def test_ndcg_matches_lightgbm():
+def test_ndcg_of_tied_scores_does_not_depend_on_the_order_of_the_rows(sk):
+    config, best_first = hb.Config(objective="lambdarank"), np.argsort(-GRADES)
+    for margin in (np.sign(MARGIN), 0 * MARGIN):
+        found = [
+            score(None, config, margin[rows], make_data(GRADES[rows], group=GROUP[rows]))
+            for rows in (best_first, best_first[::-1], np.arange(ROWS))
+        ]
+        assert bits(found[0]) == bits(found[1]) == bits(found[2])
+    gains = [np.append(2 ** GRADES[query == GROUP] - 1, 0) for query in np.unique(GROUP)]
+    each = [sk.ndcg_score([gain], [[0] * (len(gain) - 1) + [-1]], k=10) if gain.any() else 1 for gain in gains]
+    np.testing.assert_allclose(found[0], np.mean(each), rtol=TOLERANCE)
+
+
+@pytest.mark.slow
+def test_ties_deep_in_a_long_query_keep_their_digits(sk):
+    margin, y = np.float32(-(np.arange(20_000) // 2)), np.arange(20_000) == 19_998
+    found = score("ndcg", hb.Config(objective="lambdarank"), margin, make_data(y, group=np.zeros(len(y))))
+    np.testing.assert_allclose(found, sk.ndcg_score([y], [margin]), rtol=TOLERANCE)
+
+
+def test_ndcg_without_ties_matches_lightgbm():
     lightgbm = pytest.importorskip("lightgbm")
     order, history = np.argsort(GROUP, kind="stable"), {}
-    x = np.zeros((ROWS, 1))
-    data = lightgbm.Dataset(x, GRADES[order], group=np.bincount(GROUP), init_score=MARGIN[order])
+    x, margin = np.zeros((ROWS, 1)), TARGETS[:, 1]
+    data = lightgbm.Dataset(x, GRADES[order], group=np.bincount(GROUP), init_score=margin[order])
     settings = {"objective": "lambdarank", "eval_at": [10], "verbose": -1, "num_threads": 1}
     lightgbm.train(settings, data, 1, valid_sets=[data], callbacks=[lightgbm.record_evaluation(history)])
     config, data = hb.Config(objective="lambdarank"), make_data(GRADES, group=GROUP)
-    np.testing.assert_allclose(score(None, config, MARGIN, data), history["training"]["ndcg@10"], rtol=TOLERANCE)
+    np.testing.assert_allclose(score(None, config, margin, data), history["training"]["ndcg@10"], rtol=TOLERANCE)
     assert score(None, config, GRADES, data) == 1
 
 
@@ -236,7 +265,7 @@ def test_bits_do_not_depend_on_vmap_or_on_rows_of_weight_zero():
 
 def test_what_the_host_could_not_check_gives_nan():
     names, config, data = ("error", "auc"), hb.Config(objective="binary"), make_data([0, 1, 1])
-    margin = np.float32([0, 1, 2])
+    margin = np.float32([-1, 1, 2])
     np.testing.assert_array_equal(score(names, config, margin, data), [0, 1])
     assert np.isnan(score(names, config, np.float32([0, np.nan, 2]), data)).all()
     assert np.isnan(score(names, config, margin, data.replace(y=[0, 1, 2]))).all()

@@ -126,7 +126,10 @@ def _binary_logloss(rows: Rows, _: Hyper) -> Array:
 
 def _binary_error(rows: Rows, _: Hyper) -> Array:
     order, threshold = rows.order, 0 if rows.head.link == "sigmoid" else 0.5
-    return jnp.where(jnp.isnan(order), order, jnp.where(order > threshold, _ONE - rows.labels, rows.labels))
+    wrong = jnp.where(
+        order == threshold, np.float32(0.5), jnp.where(order > threshold, _ONE - rows.labels, rows.labels)
+    )
+    return jnp.where(jnp.isnan(order), order, wrong)
 
 
 def _auc(positives: Callable[[Any], Any], *rule: Any) -> Formula:
@@ -164,8 +167,10 @@ def _for_classes(kind: str, classes: int) -> Formula:
 
     def error(rows: Rows, _: Hyper) -> Array:
         values = rows.predictions if rows.head.link == "custom" else _by_output(rows.margin)
-        chosen = jnp.min(jnp.where(values == jnp.max(values, 0, keepdims=True), numbers, classes), 0, keepdims=True)
-        return jnp.where(jnp.isnan(values).any(0, keepdims=True), np.nan, floats.as_float(chosen != rows.labels))
+        # Classes that tie for the top are equally likely to be chosen, whatever their numbers.
+        top = values == jnp.max(values, 0, keepdims=True)
+        tied, right = (each.sum(0, jnp.int32, keepdims=True) for each in (top, top & (numbers == rows.labels)))
+        return jnp.where(jnp.isnan(values).any(0, keepdims=True), np.nan, floats.div(tied - right, tied))
 
     rule = f"a whole number from 0 to {classes - 1}", is_class
     if kind == "auc":

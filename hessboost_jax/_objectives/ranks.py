@@ -45,10 +45,41 @@ def first_tiles(place: Array) -> Array:
     return jnp.arange(len(place), dtype=jnp.int32) - place
 
 
+def _discount_table(ranks: int) -> np.ndarray:
+    return 1 / np.log2(2 + np.arange(ranks, dtype=np.float64))
+
+
 def discounts(queries: Queries) -> Array:
     """1 / log2(2 + rank) for each slot."""
-    table = 1 / np.log2(2 + np.arange(max(queries.longest, queries.width), dtype=np.float64))
+    table = _discount_table(max(queries.longest, queries.width))
     return jnp.asarray(table.astype(np.float32))[slot_ranks(queries)]
+
+
+def _falling(score: Array, counts: Array) -> Array:
+    """Unsigned keys that put the highest score first, and the rows that do not count last."""
+    falling = (keys.BEYOND - keys.to_keys(floats.flush(score))).view(jnp.uint32)
+    return jnp.where(counts, jnp.minimum(falling, _LAST - np.uint32(1)), _LAST)
+
+
+def _sort_rows(queries: Queries, *sort_keys: Array) -> Array:
+    """The rows by query, then by each of these unsigned keys, and then in row order."""
+    # Stable passes with one unsigned key each are radix sorts on a GPU. One sort by several keys is far slower there.
+    first, *rest = reversed((queries.of_row.view(jnp.uint32), *sort_keys))
+    _, order = lax.sort_key_val(first, jnp.arange(len(first), dtype=jnp.int32))
+    for key in rest:
+        _, order = lax.sort_key_val(key[order], order)
+    return order
+
+
+def _positions(queries: Queries) -> Array:
+    """Each slot's place among the sorted rows."""
+    return queries.bounds[queries.of_tile][None] + slot_ranks(queries)
+
+
+def _slot_rows(queries: Queries, order: Array, counts: Array) -> Array:
+    position = _positions(queries)
+    rows = jnp.where(counts[order], order, len(order)).at[position].get(mode="clip")
+    return jnp.where(position < queries.bounds[queries.of_tile + 1][None], rows, len(order))
 
 
 def ranked_rows(queries: Queries, score: Array, counts: Array) -> Array:
@@ -56,14 +87,7 @@ def ranked_rows(queries: Queries, score: Array, counts: Array) -> Array:
 
     Only rows for which `counts` holds get a slot. The slots left over, at the end of each query, hold `len(score)`.
     """
-    falling = (keys.BEYOND - keys.to_keys(floats.flush(score))).view(jnp.uint32)
-    falling = jnp.where(counts, jnp.minimum(falling, _LAST - np.uint32(1)), _LAST)
-    # Two stable passes with one unsigned key each are radix sorts on a GPU. One sort by two keys is far slower there.
-    _, order = lax.sort_key_val(falling, jnp.arange(len(score), dtype=jnp.int32))
-    _, order = lax.sort_key_val(queries.of_row.view(jnp.uint32)[order], order)
-    position = queries.bounds[queries.of_tile][None] + slot_ranks(queries)
-    order = jnp.where(counts[order], order, len(score)).at[position].get(mode="clip")
-    return jnp.where(position < queries.bounds[queries.of_tile + 1][None], order, len(score))
+    return _slot_rows(queries, _sort_rows(queries, _falling(score, counts)), counts)
 
 
 def in_slots(values: Array, rows: Array) -> Array:
@@ -122,15 +146,41 @@ def discounted(queries: Queries, gain: Array, cutoff: int) -> Array:
     return jnp.where(slot_ranks(queries) < min(cutoff, queries.longest), floats.mul(gain, discounts(queries)), 0)
 
 
+def _discounted_with_ties(queries: Queries, cutoff: int, order: Array, key: Array, gain: Array, rows: Array) -> Array:
+    """As `discounted`, but rows with equal `key` share the mean discount of their ranks. `order` sorts them by gain."""
+    place, depth = jnp.arange(len(order), dtype=jnp.int32), min(cutoff, queries.longest)
+    key, query = key[order], queries.of_row[order]
+    changes = (key[1:] != key[:-1]) | (query[1:] != query[:-1])
+    first = lax.cummax(jnp.where(jnp.pad(changes, (1, 0)), place, 0))
+    last = lax.cummin(jnp.where(jnp.pad(changes, (0, 1)), place, len(order) - 1), reverse=True)
+    first, last = (end.at[_positions(queries)].get(mode="clip") for end in (first, last))
+    start, stop = (jnp.clip(end - queries.bounds[queries.of_tile][None], 0, depth) for end in (first, last + 1))
+    # The running sum of discounts is kept in two floats, so that a difference keeps its digits deep in a long query.
+    running = np.append(0, np.cumsum(_discount_table(depth)))
+    high = running.astype(np.float32)
+    coarse, fine = (part[stop] - part[start] for part in map(floats.as_float, (high, running - high)))
+    shared = floats.div(floats.flush(coarse) + floats.flush(fine), last + 1 - first)
+    # Among equal gains, sharing would only add rounding, and a perfect ranking would miss 1.
+    mixed = (rows < len(order)) & (gain[order[first]] != gain[order[last]])
+    gain = in_slots(gain, rows)
+    return jnp.where(mixed, floats.mul(gain, shared), discounted(queries, gain, cutoff))
+
+
 def ndcg(
     queries: Queries, gains: np.ndarray, cutoff: int, score: Array, y: Array, weight: Array, axis: Axis = None
 ) -> Array:
-    """The mean NDCG of the queries. Each weighs the mean weight of its rows, and scores 1 if it has nothing to gain."""
-    counts = weight > 0
-    rows = ranked_rows(queries, score, counts)
+    """The mean NDCG of the queries. Each weighs the mean weight of its rows, and scores 1 if it has nothing to gain.
+
+    Rows with equal scores count by the mean over all their orders (McSherry and Najork, 2008).
+    """
+    counts, gain = weight > 0, row_gains(gains, y)
+    key = _falling(score, counts)
+    # Sorting ties by gain fixes the order of their sum, so that not even its rounding follows the order of the rows.
+    order = _sort_rows(queries, key, _falling(gain, counts))
+    rows = _slot_rows(queries, order, counts)
     weight = floats.scale(weight, -across.highest(floats.exponent(jnp.max(weight)), axis))
     terms = [
-        discounted(queries, in_slots(row_gains(gains, y), rows), cutoff),
+        _discounted_with_ties(queries, cutoff, order, key, gain, rows),
         discounted(queries, ideal_gains(queries, gains, y, counts), cutoff),
         in_slots(weight, rows),
         floats.as_float(rows < len(y)),
