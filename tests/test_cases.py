@@ -59,6 +59,22 @@ def test_a_label_that_is_nan_is_named():
         hb.fit(np.zeros((3, 1)), [np.nan, 5, 6])
 
 
+STEPS = np.tile(np.float32([1, 2, 3, 4, 5, 5, 5, 5, 5, 5]), 60)
+TIED = {"at the top": STEPS, "at the bottom": 6 - STEPS, "at zero": 5 - STEPS}
+
+
+@pytest.mark.parametrize("levels", [0.5, runs.slow((0.1, 0.25, 0.75, 0.9))], ids=str)
+@pytest.mark.parametrize("name", TIED)
+def test_quantiles_of_labels_that_tie_with_the_start(name, levels):
+    """Away from the median, a leaf can only near one label, and its rows part once it has arrived."""
+    x, y, config = STEPS[:, None], TIED[name], hb.Config(objective="quantile", quantiles=levels, max_leaves=5)
+    hyper, rounds = (hb.Hyper(), 128) if levels == 0.5 else (hb.Hyper(learning_rate=0.3), 256)
+    model = hb.fit(x, y, config, hyper, num_rounds=rounds)
+    for each in (model, hb.refit(model, x, y, config, hyper)):
+        # Each round closes only a share of the gap.
+        assert np.abs(np.asarray(hb.predict(each, x)).T - y).max() < 1e-3
+
+
 @pytest.fixture(scope="module")
 def table():
     """Every combination of four columns, each of which adds its own amount to the label."""

@@ -54,7 +54,7 @@ CASES = {
     "regression": ({}, REAL, lambda m, y: (m - y, m * 0 + 1)),
     "regression_l1": ({}, REAL, lambda m, y: (np.sign(m - y), m * 0 + 1)),
     "huber": ({}, REAL, lambda m, y: (np.clip(m - y, -DELTA, DELTA), m * 0 + 1)),
-    "quantile": ({"quantiles": LEVEL}, REAL, lambda m, y: ((m >= y) - LEVEL, m * 0 + 1)),
+    "quantile": ({"quantiles": LEVEL}, REAL, lambda m, y: (((m > y) - LEVEL) * (m != y), m * 0 + 1)),
     "poisson": ({}, COUNTS, lambda m, y: (np.exp(m) - y, np.exp(m + DAMPING))),
     "gamma": ({}, COUNTS + 0.5, lambda m, y: (1 - y / np.exp(m), y / np.exp(m))),
     "tweedie": ({}, COUNTS, tweedie),
@@ -145,7 +145,8 @@ def test_columns_of_labels_are_independent_outputs(name):
 def test_several_quantiles():
     levels = (0.1, 0.5, 0.9)
     config, data = hb.Config(objective="quantile", quantiles=levels), make_data(REAL, weight=WEIGHT, offset=COUNTS)
-    assert_close(gradients(config, MARGINS, data)[0], (REAL[:, None] <= MARGINS) - np.array(levels))
+    error = MARGINS - REAL[:, None]
+    assert_close(gradients(config, MARGINS, data)[0], ((error > 0) - np.array(levels)) * (error != 0))
     np.testing.assert_array_equal(start(config, data), [quantile(REAL - COUNTS, WEIGHT, level) for level in levels])
 
 

@@ -28,6 +28,7 @@ from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import RANGES, Hyper, on_device
 from hessboost_jax._trees import leaf_fit, walk
 from hessboost_jax._trees.model import Model, Trees, check_single
+from hessboost_jax._trees.overshoot import stop_at_minimum
 from hessboost_jax._trees.predict import leaf_index
 
 _MANY_FEATURES = 64
@@ -117,6 +118,10 @@ def _without_junk(model: Model, task: Task, data: Dataset, hyper: Hyper) -> Data
     return dataclasses.replace(data, y=y, offset=offset, weight=jnp.where(kept, data.weight, 0))  # type: ignore[type-var]
 
 
+def _rate(model: Model, hyper: Hyper) -> Array:
+    return jnp.float32(1) if model.averaged else hyper.learning_rate
+
+
 def _round_values(
     model: Model, config: Config, task: Task, data: Dataset, hyper: Hyper, trees: Trees, leaf: Array, sums: Array
 ) -> Array:
@@ -131,20 +136,26 @@ def _round_values(
         renewed = weighted_quantiles(residuals, weight, jnp.broadcast_to(leaf, sums.shape), size, task.leaf_quantiles)
         renewed = renewed.reshape(count, width, size).swapaxes(1, 2)
 
-    def tree_values(tree: Trees, leaf: Array, terms: Array, values: Array | None) -> Array:
+    signs, limit = tuple(config.monotone_constraints or ()), leaf_fit.step_limit(hyper)
+
+    def tree_values(tree: Trees, leaf: Array, terms: Array, values: Array | None) -> tuple[Array, Array, Array]:
+        """The leaves' totals, and their values without and with the monotone constraints."""
         totals = leaf_fit.leaf_totals(terms, leaf, size)
         if values is None:
             extra = jnp.where(leaf_fit.after_sort(model, tree, hyper.max_cat_to_onehot), hyper.cat_l2, 0)
             values = leaf_fit.newton_steps(totals, flush(hyper.reg_lambda + extra)[:, None], hyper.reg_alpha)
-        limit = jnp.where(hyper.max_delta_step > 0, hyper.max_delta_step, np.float32("inf"))
-        bounds = (-limit, limit)
-        if any(signs := tuple(config.monotone_constraints or ())):
-            if task.leaf_quantiles is not None:
-                return leaf_fit.hold_quantiles(tree, signs, jnp.clip(values, *bounds), totals[:, 1:])
-            bounds = leaf_fit.monotone_bounds(tree, signs, totals, hyper.reg_lambda, hyper.reg_alpha, limit)
-        return jnp.clip(values, *bounds)
+        free = jnp.clip(values, -limit, limit)
+        if not any(signs):
+            return totals, free, free
+        if task.leaf_quantiles is not None:
+            return totals, free, leaf_fit.hold_quantiles(tree, signs, free, totals[:, 1:])
+        steps = functools.partial(leaf_fit.newton_steps, reg_lambda=hyper.reg_lambda, reg_alpha=hyper.reg_alpha)
+        return totals, free, jnp.clip(values, *leaf_fit.monotone_bounds(tree, signs, totals, steps, limit))
 
-    return jax.vmap(tree_values)(trees, leaf, terms, renewed)
+    totals, free, values = jax.vmap(tree_values)(trees, leaf, terms, renewed)
+    if (link := task.log_link(hyper)) is None:
+        return values
+    return stop_at_minimum(link, hyper, _rate(model, hyper), trees, signs, totals, free, values, differentiable=True)
 
 
 @functools.partial(jax.jit, static_argnums=4)
@@ -177,7 +188,7 @@ def _refit(
         used, last = number < model.num_rounds, jnp.maximum(model.num_rounds - 1, 0)
         now, in_range = _settings(schedules.at_turn(hyper, tables, jnp.minimum(number, last)))
         leaf = walk.round_leaves(trees, reader) if reached is None else reached[number]
-        rate = jnp.float32(1) if model.averaged else now.learning_rate
+        rate = _rate(model, now)
         real = jnp.arange(model.leaves.shape[2], dtype=jnp.int32)[None, :, None] < trees.num_leaves[:, None, None]
         values = jnp.where(real, mul(_round_values(model, config, task, data, now, trees, leaf, sums), rate), 0)
         if not model.averaged:

@@ -14,12 +14,14 @@ from hessboost_jax._boosting import binned
 from hessboost_jax._boosting.sampling import round_seed, sample_rows
 from hessboost_jax._boosting.state import State
 from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._objectives.task import LogLink
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._sharding.part import is_weighted, total_rows
 from hessboost_jax._trees.gain import leaf_value
 from hessboost_jax._trees.grower import Grown, Seedling, grow
-from hessboost_jax._trees.leaf_fit import hold_quantiles
+from hessboost_jax._trees.leaf_fit import hold_quantiles, step_limit
 from hessboost_jax._trees.model import Trees
+from hessboost_jax._trees.overshoot import stop_at_minimum
 from hessboost_jax._trees.plan import Plan, limits_for
 from hessboost_jax._trees.quantise import Precision, Quantised, quantise
 from hessboost_jax._trees.waves import Binned
@@ -32,6 +34,7 @@ class Gradients(NamedTuple):
     Attributes:
         constant_hessian: Whether every Hessian is 1.
         residuals: If given, each output's leaves are its level in `quantiles` of these.
+        log_link: If given, the loss whose minimum no leaf's step may pass.
     """
 
     grad: Array
@@ -39,6 +42,7 @@ class Gradients(NamedTuple):
     constant_hessian: bool = False
     residuals: Array | None = None
     quantiles: tuple[float, ...] = ()
+    log_link: LogLink | None = None
 
 
 class Round(NamedTuple):
@@ -81,17 +85,22 @@ def _seedling(
 def _finish_tree(
     plan: Plan, hyper: Hyper, grown: Grown, integers: Quantised, values: Array | None
 ) -> tuple[Array, ...]:
-    """One tree's leaf values [leaves, values], gains and leaf Hessians. `values` replaces the Newton steps."""
+    """One tree's leaf values [leaves, values] without and with its monotone bounds, its gains and its leaf Hessians.
+
+    `values` replaces the Newton steps.
+    """
     shape, (grad, hess) = grown.shape, grown.sums
     step = integers.grad_unit.over(integers.hess_unit)
     if values is None:
         penalty = portable.add(hyper.reg_lambda, jnp.where(shape.after_sort == 1, hyper.cat_l2, 0))
-        values = leaf_value(grad, hess, penalty[None], hyper.reg_alpha)
+        free = values = leaf_value(grad, hess, penalty[None], hyper.reg_alpha)
         if plan.scorer.monotone:
             values = jnp.clip(values, step.value(shape.low)[None], step.value(shape.high)[None])
-    values = jnp.where(hyper.max_delta_step > 0, jnp.clip(values, -hyper.max_delta_step, hyper.max_delta_step), values)
+    else:
+        free = values
+    free, values = (jnp.clip(each, -step_limit(hyper), step_limit(hyper)) for each in (free, values))
     gain = jnp.minimum(step.times(integers.grad_unit).value(shape.gain), floats.HUGE)
-    return values.T, gain, plan.scorer.weight(hess).reshape(-1)
+    return free.T, values.T, gain, plan.scorer.weight(hess).reshape(-1)
 
 
 def fit_round(
@@ -119,7 +128,7 @@ def fit_round(
             gradients.residuals, jnp.where(active, weight, 0), leaf, plan.leaves, gradients.quantiles, data.axis
         )
         renewed = renewed.reshape(count, plan.outputs, plan.leaves)
-    values, gain, hessian = over_members(lambda *own: _finish_tree(plan, hyper, *own))(grown, integers, renewed)
+    free, values, gain, hessian = over_members(lambda *own: _finish_tree(plan, hyper, *own))(grown, integers, renewed)
     shape = grown.shape
     trees = Trees(
         **{name: getattr(shape, name) for name in ("feature", "left", "right", "leaf_rows", "num_leaves", "depth")},
@@ -127,7 +136,13 @@ def fit_round(
         gain=floats.to_bits(gain),
         leaf_hessian=floats.to_bits(hessian),
     )
+    signs = tuple(plan.config.monotone_constraints or ())
+    if gradients.log_link is not None:
+        # DART's division by k + 1 is left out. The dropped trees come back with the other k parts, so a step that is
+        # held only after that division would overshoot together with them.
+        rate = jnp.float32(1) if state.config.boosting == "rf" else hyper.learning_rate
+        totals = grown.sums.reshape(count, -1, plan.leaves).swapaxes(1, 2)
+        values = stop_at_minimum(gradients.log_link, hyper, rate, trees, signs, totals, free, values)
     if renewed is not None and plan.scorer.monotone:
-        signs = tuple(plan.config.monotone_constraints or ())
         values = jax.vmap(lambda tree, *own: hold_quantiles(tree, signs, *own))(trees, values, hessian[..., None])
     return Round(trees, values, grown.leaf, integers)

@@ -13,7 +13,7 @@ from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._objectives import smooth
 from hessboost_jax._objectives.links import Head
 from hessboost_jax._objectives.smooth import div, exp, flush, log, mul, sigmoid_pair, weighted_quantiles
-from hessboost_jax._objectives.task import Task, offsets, row_weights
+from hessboost_jax._objectives.task import LogLink, Task, offsets, row_weights
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
 
@@ -21,6 +21,8 @@ Pair = tuple[Array, Array]
 _LEAST = np.float32(1e-15)
 """The floor of a mean whose logarithm is a starting margin."""
 _OFFSET_STEPS = 30
+_HALF_ULP = 2.0**-24
+_LEAST_RATE = np.float32(2.0**-8)
 
 
 def _head(config: Config, shape: tuple[int, ...], link: str = "identity", *, several: bool = True) -> Head:
@@ -41,12 +43,12 @@ def _residuals(head: Head, data: Dataset) -> Array:
     return y if offset is None else flush(y - flush(offset))
 
 
-def _on_residual(head: Head, slope: Callable[[Array, Hyper], Array], metric: str, levels: Any = None) -> Task:
-    """An objective whose gradient is a function of margin - label and whose Hessian is taken as 1."""
+def _on_residual(head: Head, slope: Callable[[Array, Array, Hyper], Array], metric: str, levels: Any = None) -> Task:
+    """An objective whose gradient is `slope(margin - label, label, hyper)` and whose Hessian is taken as 1."""
 
     def gradients(margin: Array, data: Dataset, hyper: Hyper) -> Pair:
-        y = flush(data.y)
-        return slope(margin - (y if y.ndim == margin.ndim else y[:, None]), hyper), jnp.ones_like(margin)
+        y = flush(data.y if data.y.ndim == margin.ndim else data.y[:, None])
+        return slope(margin - y, y, hyper), jnp.ones_like(margin)
 
     def start(data: Dataset) -> Array:
         if levels is None:
@@ -59,17 +61,17 @@ def _on_residual(head: Head, slope: Callable[[Array, Hyper], Array], metric: str
 
 
 def regression(config: Config, shape: tuple[int, ...]) -> Task:
-    return _on_residual(_head(config, shape), lambda error, _: error, "rmse")
+    return _on_residual(_head(config, shape), lambda error, *_: error, "rmse")
 
 
 def regression_l1(config: Config, shape: tuple[int, ...]) -> Task:
     head = _head(config, shape)
-    return _on_residual(head, lambda error, _: jnp.sign(flush(error)), "mae", (0.5,) * head.outputs)
+    return _on_residual(head, lambda error, *_: jnp.sign(flush(error)), "mae", (0.5,) * head.outputs)
 
 
 def huber(config: Config, shape: tuple[int, ...]) -> Task:
     return _on_residual(
-        _head(config, shape), lambda error, hyper: jnp.clip(error, -hyper.huber_delta, hyper.huber_delta), "huber"
+        _head(config, shape), lambda error, _, hyper: jnp.clip(error, -hyper.huber_delta, hyper.huber_delta), "huber"
     )
 
 
@@ -78,11 +80,22 @@ def quantile(config: Config, shape: tuple[int, ...]) -> Task:
     levels = np.asarray(config.quantiles)
     head = Head("quantile", levels.size, levels.ndim == 0, quantiles=tuple(levels.ravel().tolist()))
     above, below = (np.float32(value).reshape(head.shape(1)) for value in (1 - levels, -levels))
-    return _on_residual(head, lambda error, _: jnp.where(flush(error) >= 0, above, below), "quantile", head.quantiles)
+
+    def slope(error: Array, y: Array, hyper: Hyper) -> Array:
+        # A row at its label needs a slope of its own, or no split would part it from those on one side. A margin that
+        # nears a label by shrunken steps has arrived once the next step would be lost in rounding.
+        step = mul(jnp.abs(error), jnp.maximum(hyper.learning_rate, _LEAST_RATE))
+        return jnp.where(step <= mul(jnp.abs(y), _HALF_ULP), 0, jnp.where(error > 0, above, below))
+
+    return _on_residual(head, slope, "quantile", head.quantiles)
 
 
 def _log_link(
-    config: Config, shape: tuple[int, ...], terms: Callable[[Array, Array, Hyper], Pair], **rule: Any
+    config: Config,
+    shape: tuple[int, ...],
+    terms: Callable[[Array, Array, Hyper], Pair],
+    family: Callable[[Hyper], LogLink],
+    **rule: Any,
 ) -> Task:
     head = _head(config, shape, "exp")
 
@@ -96,7 +109,10 @@ def _log_link(
         exposure = smooth.mean(exp(head.by_output(flush(offset)) - top[:, None]), row_weights(data), data.axis)
         return flush(log(div(mean, exposure)) - top)
 
-    return Task(head, lambda margin, data, hyper: terms(margin, flush(data.y), hyper), start, head.objective, **rule)
+    def gradients(margin: Array, data: Dataset, hyper: Hyper) -> Pair:
+        return terms(margin, flush(data.y), hyper)
+
+    return Task(head, gradients, start, head.objective, log_link=family, **rule)
 
 
 def poisson(config: Config, shape: tuple[int, ...]) -> Task:
@@ -104,7 +120,10 @@ def poisson(config: Config, shape: tuple[int, ...]) -> Task:
         mean = exp(margin)
         return mean - y, mul(mean, exp(hyper.poisson_max_delta_step))
 
-    return _log_link(config, shape, terms, label_rule="at least 0", good_labels=lambda y: y > -floats.TINY)
+    def family(hyper: Hyper) -> LogLink:
+        return LogLink(jnp.float32(1), exp(hyper.poisson_max_delta_step))
+
+    return _log_link(config, shape, terms, family, label_rule="at least 0", good_labels=lambda y: y > -floats.TINY)
 
 
 def gamma(config: Config, shape: tuple[int, ...]) -> Task:
@@ -112,7 +131,10 @@ def gamma(config: Config, shape: tuple[int, ...]) -> Task:
         ratio = mul(y, exp(-margin))
         return np.float32(1) - ratio, ratio
 
-    return _log_link(config, shape, terms, label_rule="above 0", good_labels=lambda y: y >= floats.TINY)
+    def family(_: Hyper) -> LogLink:
+        return LogLink(jnp.float32(2), jnp.float32(1))
+
+    return _log_link(config, shape, terms, family, label_rule="above 0", good_labels=lambda y: y >= floats.TINY)
 
 
 def tweedie(config: Config, shape: tuple[int, ...]) -> Task:
@@ -121,7 +143,10 @@ def tweedie(config: Config, shape: tuple[int, ...]) -> Task:
         observed, expected = mul(y, exp(mul(low, margin))), exp(mul(high, margin))
         return expected - observed, mul(high, expected) - mul(low, observed)
 
-    return _log_link(config, shape, terms, label_rule="at least 0", good_labels=lambda y: y > -floats.TINY)
+    def family(hyper: Hyper) -> LogLink:
+        return LogLink(hyper.tweedie_variance_power, jnp.float32(1))
+
+    return _log_link(config, shape, terms, family, label_rule="at least 0", good_labels=lambda y: y > -floats.TINY)
 
 
 def _match_means(head: Head, data: Dataset, target: Array, centre: Callable[[Array], Array]) -> Array:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,18 @@ from hessboost_jax._objectives import smooth
 from hessboost_jax._objectives.links import Head
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._sharding.part import first_of_all
+
+
+class LogLink(NamedTuple):
+    """A loss of the Tweedie family, on the logarithm of the mean.
+
+    Attributes:
+        power: The variance power, from 1 (Poisson) to 2 (gamma).
+        damping: The factor by which the objective's Hessians exceed the true ones.
+    """
+
+    power: Array
+    damping: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +43,7 @@ class Task:
         constant_hessian: Whether every Hessian is 1 before weighting.
         leaf_quantiles: If set, each output's leaves are this weighted quantile of the residuals.
         row_loss: `(margin, data, hyper) -> float32[rows]`, a user's own loss, for the metric "loss"; else None.
+        log_link: `hyper -> LogLink`, or `hyper -> None` if the loss is not of that family.
     """
 
     head: Head
@@ -42,6 +55,7 @@ class Task:
     constant_hessian: bool = False
     leaf_quantiles: tuple[float, ...] | None = None
     row_loss: Callable[[Array, Dataset, Hyper], Array] | None = None
+    log_link: Callable[[Hyper], LogLink | None] = lambda _: None
 
 
 def row_weights(data: Dataset) -> Array:

@@ -1,6 +1,7 @@
 """The leaf values of one given tree, from each row's leaf, as differentiable functions."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax import Array, lax
 
 from hessboost_jax._arithmetic import floats, keys, sums
 from hessboost_jax._objectives.smooth import div, flush, mul
+from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._trees.model import Model, Trees
 from pallas_kernels.portable import plain_on_metal
 
@@ -37,6 +39,11 @@ def newton_steps(totals: Array, reg_lambda: Array, reg_alpha: Array) -> Array:
     return jnp.where(curvature <= 0, 0, div(pull, jnp.where(curvature <= 0, 1, curvature)))
 
 
+def step_limit(hyper: Hyper) -> Array:
+    """The largest magnitude of a leaf before the learning rate."""
+    return jnp.where(hyper.max_delta_step > 0, hyper.max_delta_step, np.float32("inf"))
+
+
 def _put(table: Array, place: Array, values: Array) -> Array:
     return plain_on_metal(lambda x, at, new: x.at[at].set(new, mode="drop"), table, place, values)
 
@@ -60,12 +67,12 @@ def after_sort(model: Model, tree: Trees, max_cat_to_onehot: Array) -> Array:
 
 
 def monotone_bounds(
-    tree: Trees, signs: tuple[int, ...], totals: Array, reg_lambda: Array, reg_alpha: Array, limit: Array
+    tree: Trees, signs: tuple[int, ...], totals: Array, node_values: Callable[[Array], Array], limit: Array
 ) -> tuple[Array, Array]:
     """The least and the greatest value of each leaf, float32[leaves, 1], by the grower's rule.
 
     The mean of the two sides' values at a split in a monotone feature bounds every leaf below it. The root's bounds
-    are plus and minus `limit`.
+    are plus and minus `limit`. `node_values` maps totals to values, as `newton_steps` does.
     """
     children, leaves = _children(tree), len(totals)
     places = leaves + jnp.arange(leaves - 1, dtype=jnp.int32)
@@ -75,7 +82,7 @@ def monotone_bounds(
         return _put(table, place, flush(table[left] + table[right])), None
 
     table = lax.scan(add_up, jnp.pad(totals, ((0, leaves), (0, 0))), (places, children), reverse=True)[0]
-    steps = newton_steps(table, reg_lambda, reg_alpha)[:, 0]
+    steps = node_values(table)[:, 0]
 
     def hand_down(bounds: Array, split: tuple[Array, Array, Array]) -> tuple[Array, None]:
         place, sides, sign = split
@@ -96,4 +103,5 @@ def hold_quantiles(tree: Trees, signs: tuple[int, ...], values: Array, weight: A
     A side's value is here the mean of its leaves, by their `weight`.
     """
     totals, zero = jnp.concatenate([-mul(values, weight), weight], 1), jnp.float32(0)
-    return jnp.clip(values, *monotone_bounds(tree, signs, totals, zero, zero, jnp.float32("inf")))
+    means = functools.partial(newton_steps, reg_lambda=zero, reg_alpha=zero)
+    return jnp.clip(values, *monotone_bounds(tree, signs, totals, means, jnp.float32("inf")))
