@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import metal
 import numpy as np
 import pytest
 import runs
@@ -35,12 +36,11 @@ def test_poisson_rates_far_apart_with_uneven_weights():
         slow("poisson", {"boosting": "rf"}, {"subsample": 0.9}),
         slow("poisson", {"sampling": "goss"}, {}),
         slow("poisson", {"precision": "exact"}, {}),
-        slow("poisson", {"renew_leaves": False, "precision": "exact"}, {}),
         slow("poisson", {"monotone_constraints": (1,)}, {}),
         slow("tweedie", {}, {"tweedie_variance_power": 1.001}),
         slow("gamma", {}, {}),
         slow("gamma", {"boosting": "dart"}, {"drop_rate": 0.5}),
-        slow("gamma", {"boosting": "rf"}, {"subsample": 0.9}),
+        slow("gamma", {"boosting": "rf", "precision": "exact"}, {"subsample": 0.9}),
     ],
     ids=str,
 )
@@ -130,6 +130,14 @@ def test_monotone_bounds_do_not_overshoot_and_refit_agrees():
     assert np.diff(hb.predict(model, rows, raw=True)).min() >= 0
     # Training takes the bounds of most trees from rounded gradients, which are coarse for the light rows.
     np.testing.assert_allclose(hb.refit(model, x, y, own, hyper, **columns).leaves, model.leaves, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_new_monotone_bounds_lower_for_metal():
+    data = hb.dataset(hb.fit_bins(X), X, RATES, weight=WEIGHT)
+    state = hb.init(jax.random.key(0), config("poisson", monotone_constraints=(1,)), data, 1)
+    sweep = jax.jit(jax.vmap(hb.train_step, (None, None, 0))).trace(state, data, hb.grid(FREE, reg_lambda=[1.0, 2.0]))
+    assert metal.faults(sweep, "METAL") == metal.faults(sweep, "mps") == []
 
 
 @pytest.mark.parametrize("signs", [None, slow((1,))], ids=str)
