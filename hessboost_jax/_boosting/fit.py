@@ -12,6 +12,7 @@ from hessboost_jax._arithmetic.pytrees import is_traced
 from hessboost_jax._boosting import loop, resume, schedules, validation
 from hessboost_jax._boosting.checkpoint import Checkpoint, as_checkpoint
 from hessboost_jax._boosting.chunks import run_chunks
+from hessboost_jax._boosting.diagnostics import warn_if_loss_stalls
 from hessboost_jax._boosting.progress import check_progress
 from hessboost_jax._boosting.start import MAX_ROUNDS, init
 from hessboost_jax._boosting.status import refuse_conflicts
@@ -126,6 +127,7 @@ def fit(
     margin = _margin(model, x)
     state = init(jax.random.key(np.uint32(seed)), config, data, capacity(done + num_rounds), model=model, margin=margin)
     sets = validation.check_valid(state, data, valid_sets(valid, bins, model, data), metrics, patience)
+    warn_if_loss_stalls(config, [hyper], data, num_rounds, schedule, margin=margin, first_round=done)
 
     settings = {"max_bins": max_bins} | sampling
     result, history = run_chunks(

@@ -186,7 +186,7 @@ def boost(
     sums, data = status.refuse_derivatives((sums, data))
     margin = with_offset(task.head, task.head.by_row(sums), data)
     grad, hess = map(task.head.by_output, task.gradients(margin, data, hyper))
-    gradients = Gradients(grad, hess, task.constant_hessian)
+    gradients = Gradients(grad, hess, task.constant_hessian, log_link=task.log_link(hyper))
     if task.leaf_quantiles is not None:
         y = floats.flush(data.y).reshape(data.num_rows, -1).T
         gradients = gradients._replace(residuals=y - task.head.by_output(margin), quantiles=task.leaf_quantiles)

@@ -171,7 +171,7 @@ def ndcg(
 ) -> Array:
     """The mean NDCG of the queries. Each weighs the mean weight of its rows, and scores 1 if it has nothing to gain.
 
-    Rows with equal scores count by the mean over all their orders (McSherry and Najork, 2008).
+    Rows with equal scores count by the mean over all their orders, as in scikit-learn.
     """
     counts, gain = weight > 0, row_gains(gains, y)
     key = _falling(score, counts)

@@ -10,6 +10,7 @@ import numpy as np
 from hessboost_jax._arithmetic.pytrees import is_traced
 from hessboost_jax._boosting import schedules
 from hessboost_jax._boosting.chunks import warn_if_coarse
+from hessboost_jax._boosting.diagnostics import warn_if_loss_stalls
 from hessboost_jax._boosting.fit import refuse_alike_trees, with_classes, with_flat_labels
 from hessboost_jax._boosting.loop import check_patience
 from hessboost_jax._boosting.start import MAX_ROUNDS
@@ -103,6 +104,7 @@ def cross_validate(
     fold = assign_folds(folds, split, data.y, groups, np.asarray(data.row_weights) > 0, seed)
     count = int(fold.max()) + 1
     scorers = _scorers(metrics, task, config, data, fold)
+    warn_if_loss_stalls(config, members, data, num_rounds, schedule)
 
     runs = batch_size or _runs_that_fit(config, data, task.head.outputs, num_rounds, count)
     batches = -(-len(members) // max(1, runs // count))

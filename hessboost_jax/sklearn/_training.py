@@ -7,6 +7,7 @@ import numpy as np
 
 from hessboost_jax._boosting import fit, padding, validation
 from hessboost_jax._boosting.chunks import run_chunks
+from hessboost_jax._boosting.diagnostics import warn_if_loss_stalls
 from hessboost_jax._boosting.interrupt import Interrupted
 from hessboost_jax._boosting.start import init
 from hessboost_jax._boosting.status import refuse_conflicts
@@ -48,6 +49,7 @@ def fit_padded(
     config, hyper, data, sets = padding.pad(run, metrics)
     state = init(jax.random.key(np.uint32(seed)), config, data, fit.capacity(num_rounds))
     sets = validation.check_valid(state, data, sets, metrics, patience)
+    warn_if_loss_stalls(run.config, [run.hyper], run.data, num_rounds)
     try:
         model, history = run_chunks(state, data, hyper, num_rounds, sets, metrics, patience, {}, None, progress, {})
     except Interrupted as stop:
