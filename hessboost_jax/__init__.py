@@ -1,9 +1,6 @@
 """Gradient-boosted trees as pure JAX functions, with the same bits on every device."""
 
-from hessboost_jax import portable
-from hessboost_jax._boosting.checkpoint import Checkpoint
-from hessboost_jax._boosting.fit import fit
-from hessboost_jax._boosting.interrupt import Interrupted
+from hessboost_jax import _moved, portable
 from hessboost_jax._boosting.loop import train
 from hessboost_jax._boosting.refit import refit
 from hessboost_jax._boosting.start import init
@@ -14,25 +11,30 @@ from hessboost_jax._data.dataset import Dataset, dataset
 from hessboost_jax._explain.plots import plot_history, plot_importance, plot_tree
 from hessboost_jax._explain.shap import shap_values
 from hessboost_jax._explain.table import tree_table
+from hessboost_jax._fit.checkpoint import Checkpoint
+from hessboost_jax._fit.cross_validate import cross_validate
+from hessboost_jax._fit.cv_result import CrossValidation
+from hessboost_jax._fit.fit import fit
+from hessboost_jax._fit.interrupt import Interrupted
 from hessboost_jax._formats.encoding import save_encoding
 from hessboost_jax._formats.exchange.lightgbm_reader import from_lightgbm
 from hessboost_jax._formats.exchange.lightgbm_writer import to_lightgbm
 from hessboost_jax._formats.exchange.xgboost_reader import from_xgboost
 from hessboost_jax._formats.exchange.xgboost_writer import to_xgboost
-from hessboost_jax._formats.native import load, save
+from hessboost_jax._formats.model_file import load, save
 from hessboost_jax._formats.params import from_params
+from hessboost_jax._model.importance import feature_importance
+from hessboost_jax._model.model import Model, leaves, trim, with_leaves
+from hessboost_jax._model.predict import encode, leaf_index, predict, predict_stages
 from hessboost_jax._objectives.metrics import Metric
 from hessboost_jax._settings.config import Config
+from hessboost_jax._settings.grid import grid
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._settings.objective import Objective
 from hessboost_jax._sharding.bins import fit_joint_bins
 from hessboost_jax._sharding.sharded import shard
-from hessboost_jax._sweeps.cross_validate import cross_validate
-from hessboost_jax._sweeps.grid import grid
-from hessboost_jax._sweeps.result import CrossValidation
-from hessboost_jax._trees.importance import feature_importance
-from hessboost_jax._trees.model import Model, leaves, trim, with_leaves
-from hessboost_jax._trees.predict import encode, leaf_index, predict, predict_stages
+
+_moved.register()
 
 __version__ = "0.1.0"
 __all__ = [

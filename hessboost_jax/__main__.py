@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 import hessboost_jax as hb
-from pallas_kernels import backends
-from pallas_kernels.dispatch import Target
+from pallas_kernels.runtime import backends
+from pallas_kernels.runtime.dispatch import Target
 
 EXPECTED = "907e2a2c8dd6c543"
 """The digest of the small model, which is the same on every machine."""

@@ -20,7 +20,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
 
-from hessboost_jax._arithmetic import floats
+from hessboost_jax._numerics import floats
 
 __all__ = [
     "add",

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.portable import plain_on_metal
+from pallas_kernels.runtime.metal import metal_safe
 
 WINDOW = 256
 GROUP = 16
@@ -71,7 +71,7 @@ class Packing:
         """
         if len(words) < 1 << 18 or self.words > 16 or self.wide:
             return None
-        return jnp.pad(plain_on_metal(lambda x: x.view(jnp.uint8), words).T, ((0, 0), (0, -len(words) % 512)))
+        return jnp.pad(metal_safe(lambda x: x.view(jnp.uint8), words).T, ((0, 0), (0, -len(words) % 512)))
 
     def unpack(self, words: Array) -> Array:
         """int32[rows, columns] from int32[rows, words]."""

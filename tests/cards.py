@@ -8,7 +8,7 @@ from unittest import mock
 import jax
 import pytest
 
-from pallas_kernels import cuda
+from pallas_kernels.runtime import lowerings
 
 needs_kernels = pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="the kernels need JAX 0.10")
 LOWERINGS = ["triton", "mosaic"] if jax.__version_info__ < (0, 12, 2) else ["mosaic"]
@@ -42,11 +42,11 @@ def mocked(name, run_probe=lambda lowered, card: None):
         return
     card = CARDS[name]
     patches = {
-        "pallas_kernels.cuda.cards": lambda: (card,),
-        "pallas_kernels.simt.probe.run": run_probe,
+        "pallas_kernels.runtime.lowerings.cards": lambda: (card,),
+        "pallas_kernels.runtime.simt.probe.run": run_probe,
         "jax.extend.backend.get_default_device": lambda: card,
     }
-    caches = [cuda._probed]
+    caches = [lowerings._probed]
     if "triton" in LOWERINGS and jax.__version_info__ >= (0, 11):
         from jax._src.pallas.triton.pallas_call_registration import gpu_info_lib
 

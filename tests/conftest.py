@@ -61,7 +61,7 @@ def backend(request):
     import cards
     import jax
 
-    from pallas_kernels import backends
+    from pallas_kernels.runtime import backends
 
     if request.param == "triton" and "triton" not in cards.LOWERINGS:
         pytest.skip("this JAX has no Pallas Triton")
@@ -77,7 +77,7 @@ def backend(request):
 @pytest.fixture
 def backend_name(backend, monkeypatch):
     """The name under which the public calls reach `backend`."""
-    from pallas_kernels import backends
+    from pallas_kernels.runtime import backends
 
     if backend.name != "emulated":
         return backend.name

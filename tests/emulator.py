@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from pallas_kernels import simt
+from pallas_kernels.runtime import simt
 
 GARBAGE = 0x5A5A5A5A
 

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hessboost_jax._arithmetic import keys
-from hessboost_jax._objectives.links import Head
-from hessboost_jax._trees.model import empty_model
+from hessboost_jax._model.model import empty_model
+from hessboost_jax._numerics import keys
+from hessboost_jax._objectives.links import OutputSpec
 
-REGRESSION = Head("regression")
+REGRESSION = OutputSpec("regression")
 
 
 def random_model(bins, seed=0, *, rounds=5, spare=2, size=12, head=REGRESSION, vector=False, averaged=False):

@@ -16,8 +16,8 @@ from jax import export, lax
 from jax.extend.core import jaxpr_as_fun
 from jax.extend.mlir import ir
 
-from pallas_kernels import backends, dispatch, portable
-from pallas_kernels.portable import forms, rewriting
+from pallas_kernels.runtime import backends, dispatch, metal
+from pallas_kernels.runtime.metal import forms, rewriting
 
 JAX_METAL = "jax-metal 0.1.1, pjrt_plugin_metal_14.dylib"
 JAX_MPS = "jax-mps 0.11.1, libpjrt_plugin_mps.dylib"
@@ -229,7 +229,7 @@ def stand_in(function, platform="mps"):
 
     def mishandled(function):
         """Marked operations take their plain forms first, or `rules` would reach into them."""
-        return rewriting.rewritten(rewriting.rewritten(function, {portable.marked_p.name: marked}), rules)
+        return rewriting.rewritten(rewriting.rewritten(function, {metal.marked_p.name: marked}), rules)
 
     scatters = (lax.scatter_p, lax.scatter_add_p, lax.scatter_min_p, lax.scatter_max_p)
     rules = {"gather": gather, "dynamic_slice": dynamic_slice, "members_call": members}
@@ -257,7 +257,7 @@ def lowering_for_the_cpu_as_for_metal(monkeypatch):
     """Makes the CPU take the portable forms, for calls that cannot be traced as a whole."""
     portable_backend = backends.load("portable", "mps")
     with monkeypatch.context() as patch:
-        patch.setattr(portable, "METAL_PLATFORMS", ("cpu",))
+        patch.setattr(metal, "METAL_PLATFORMS", ("cpu",))
         patch.setattr(backends, "choose", lambda *_: portable_backend)
         jax.clear_caches()
         try:

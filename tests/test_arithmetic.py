@@ -9,8 +9,8 @@ import pytest
 from scipy import special
 
 from hessboost_jax import portable
-from hessboost_jax._arithmetic import floats, hashing, keys, sums
-from hessboost_jax._arithmetic.selection import weighted_quantiles
+from hessboost_jax._numerics import floats, hashing, keys, sums
+from hessboost_jax._numerics.selection import weighted_quantiles
 
 SIZE = 1 << 16
 EDGES = np.float32([0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 1e-45, 1e-35, floats.TINY, floats.HUGE, 3, 2 - 2**-23])

@@ -15,10 +15,10 @@ import runs
 from cards import kernels, needs_kernels
 
 import hessboost_jax as hb
-from hessboost_jax._trees import grower
-from hessboost_jax._trees.model import empty_model
-from pallas_kernels import backends, cuda, native
-from pallas_kernels.dispatch import Target
+from hessboost_jax._grower import grower
+from hessboost_jax._model.model import empty_model
+from pallas_kernels.runtime import backends, cpu_loops, lowerings
+from pallas_kernels.runtime.dispatch import Target
 
 pytestmark = pytest.mark.backends
 KERNELS = ["choose_splits", "histogram", "route_rows", "search_splits", "settle_nodes", "sprout_nodes", "sum_leaves"]
@@ -115,11 +115,11 @@ def test_the_walk_leaves_trees_that_its_nodes_cannot_number_to_xla(leaves, expec
 
 @needs_kernels
 def test_histograms_too_large_for_waves_still_take_the_kernels(monkeypatch):
-    monkeypatch.setattr(grower, "MAX_STORE_CELLS", 0)
+    monkeypatch.setattr(grower, "MAX_HISTOGRAM_CELLS", 0)
     with pytest.raises(ValueError, match=r"histograms would take 0\.00 GiB"):
         lower("cuda", max_leaves=100)
     monkeypatch.setattr(
-        grower, "MAX_STORE_CELLS", 150 * 256 * runs.datasets("binary")[0].bins.layout.packing.windows * 2
+        grower, "MAX_HISTOGRAM_CELLS", 150 * 256 * runs.datasets("binary")[0].bins.layout.packing.windows * 2
     )
     assert kernels(lower("cuda", max_leaves=100)) == KERNELS
 
@@ -170,7 +170,7 @@ def test_auto_passes_over_a_lowering_that_fails_on_the_card():
 def test_the_probe_tells_a_right_result_from_a_wrong_one(backend):
     if backend.launch is None:
         pytest.skip("only kernels are probed")
-    from pallas_kernels.simt import probe
+    from pallas_kernels.runtime.simt import probe
 
     totals = jax.ShapeDtypeStruct((1024,), "int32")
     probe.run(jax.jit(probe.count_odd_threads, static_argnums=0).lower(backend.launch, totals), jax.devices()[0])
@@ -180,7 +180,7 @@ def test_the_probe_tells_a_right_result_from_a_wrong_one(backend):
 
 @pytest.mark.core
 def test_auto_warns_of_other_slow_paths_unless_xla_is_named(monkeypatch):
-    monkeypatch.setattr(native, "is_supported", lambda: False)
+    monkeypatch.setattr(cpu_loops, "is_supported", lambda: False)
     for platform, cause in (("cpu", r"Install 'jax>=0\.10,<0\.13'"), ("other", "has no kernels")):
         with pytest.warns(UserWarning, match=cause):
             assert backends.choose("auto", Target(platform)).name == "xla"
@@ -193,7 +193,7 @@ def test_the_cuda_extras_and_the_remedy_name_the_same_versions():
     extras = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"][
         "optional-dependencies"
     ]
-    assert [*extras["cuda"], *extras["cuda12"]] == [f"jax[cuda{major}]{cuda.REQUIREMENT}" for major in (13, 12)]
+    assert [*extras["cuda"], *extras["cuda12"]] == [f"jax[cuda{major}]{lowerings.REQUIREMENT}" for major in (13, 12)]
 
 
 @pytest.mark.core

@@ -8,8 +8,8 @@ import pytest
 from forests import assert_same
 
 import hessboost_jax as hb
-from hessboost_jax._arithmetic import keys
 from hessboost_jax._data.schema import host_keys
+from hessboost_jax._numerics import keys
 
 ROWS = 2000
 

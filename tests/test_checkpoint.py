@@ -18,7 +18,8 @@ import spread_runs
 from runs import HELD_OUT, ROWS, SAMPLED, assert_same_bytes
 
 import hessboost_jax as hb
-from hessboost_jax._boosting import identity, loop, resume
+from hessboost_jax._boosting import loop
+from hessboost_jax._fit import identity, resume
 from hessboost_jax._sharding import processes
 
 pytest.importorskip("orbax.checkpoint")
@@ -112,7 +113,7 @@ def test_the_interval_in_rounds_and_how_many_are_kept(tmp_path, monkeypatch):
 
 def test_the_interval_in_seconds(tmp_path, rounds_asked, monkeypatch):
     monkeypatch.setattr(resume, "time", types.SimpleNamespace(monotonic=lambda: 25.0 * sum(rounds_asked)))
-    monkeypatch.setattr("hessboost_jax._boosting.chunks._CHUNK_SECONDS", 0)
+    monkeypatch.setattr("hessboost_jax._fit.host_loop._CHUNK_SECONDS", 0)
     fit(hb.Checkpoint(tmp_path, keep=9), num_rounds=7, patience=500)
     assert saved_rounds(tmp_path) == [3, 6, 7]
 
@@ -265,7 +266,7 @@ def test_what_a_kill_left_is_removed_by_that_run_alone(folder, tmp_path, monkeyp
         hb.save(model, path)
 
     with monkeypatch.context() as patch:
-        patch.setattr("hessboost_jax._formats.native.save", copy_and_save)
+        patch.setattr("hessboost_jax._formats.model_file.save", copy_and_save)
         fit(tmp_path / "same", num_rounds=1)
     (folder / "checkpoint-000001").rename(folder / "checkpoint-000001.old")
     shutil.rmtree(folder / "checkpoint-000001.old" / "arrays")
@@ -373,7 +374,7 @@ def test_a_failed_save_does_not_cost_the_run(tmp_path, monkeypatch):
     def full(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr("hessboost_jax._formats.native.save", full)
+    monkeypatch.setattr("hessboost_jax._formats.model_file.save", full)
     with pytest.warns(UserWarning, match="round 4 could not be saved: No space"):
         assert_same_bytes(fit(tmp_path, num_rounds=4), unbroken(num_rounds=4))
 

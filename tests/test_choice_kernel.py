@@ -4,10 +4,10 @@ import jax
 import numpy as np
 import pytest
 
-from hessboost_jax._arithmetic import hashing
-from hessboost_jax._trees.choice import column_seeds
-from hessboost_jax._trees.nodes import Nodes
-from hessboost_jax._trees.plan import Limits
+from hessboost_jax._grower.best_split import column_seeds
+from hessboost_jax._grower.nodes import Nodes
+from hessboost_jax._grower.plan import TreeParams
+from hessboost_jax._numerics import hashing
 
 
 def sample(allowed, share, seed):
@@ -19,16 +19,16 @@ def sample(allowed, share, seed):
 def test_the_best_sampled_feature_and_the_lowest_of_equals(backend, features):
     if backend.launch is None:
         pytest.skip("XLA's choice is tested with the grower")
-    from hessboost_jax._trees import choice_kernel
+    from hessboost_jax._grower import choice_kernel
 
     rng, shape = np.random.default_rng(features), (4, 3, 2)
     gains = np.where(rng.random((*shape, features)) < 0.3, -1, rng.integers(1, 9, (*shape, features))).astype("f")
     cuts, fresh = (rng.integers(0, 500, (*shape, size), np.int32) for size in (features, len(Nodes._fields)))
     in_tree, seeds = rng.random((4, features)) < 0.8, rng.integers(0, 2**32, 4, np.uint32)
     shares = np.float32([[1, 0.5, 1, 0.7], [1, 1, 0.01, 0.4]])
-    limits = Limits(None, None, None, None, in_tree, *shares, seeds)
+    params = TreeParams(None, None, None, None, in_tree, *shares, seeds)
     best = jax.device_get(
-        jax.jit(lambda *args: choice_kernel.choose(backend.launch, *args))(limits, fresh, gains, cuts)
+        jax.jit(lambda *args: choice_kernel.choose(backend.launch, *args))(params, fresh, gains, cuts)
     )
     for at in np.ndindex(shape):
         node, allowed = Nodes.of(fresh[at]), np.flatnonzero(in_tree[at[0]])

@@ -12,9 +12,9 @@ import runs
 from forests import assert_same, random_model
 
 import hessboost_jax as hb
-from hessboost_jax._boosting.fit import valid_sets
 from hessboost_jax._data.inputs import read_features
-from hessboost_jax._trees.merge import adopt
+from hessboost_jax._fit.fit import valid_sets
+from hessboost_jax._model.merge import adopt
 
 pd, pl, pa = (pytest.importorskip(name) for name in ("pandas", "polars", "pyarrow"))
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

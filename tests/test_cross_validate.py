@@ -8,7 +8,7 @@ import pytest
 import runs
 
 import hessboost_jax as hb
-from hessboost_jax._sweeps.folds import assign_folds
+from hessboost_jax._fit.folds import assign_folds
 
 ROUNDS, PATIENCE = 30, 3
 CONFIG = runs.RUNS["binary"].config

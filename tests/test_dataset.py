@@ -9,7 +9,7 @@ import pytest
 from forests import assert_same
 
 import hessboost_jax as hb
-from hessboost_jax._arithmetic import keys, sums
+from hessboost_jax._numerics import keys, sums
 
 X = np.arange(8, dtype=np.float32).reshape(4, 2)
 Y = [0.0, 1.0, 2.0, 3.0]

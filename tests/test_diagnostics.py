@@ -8,7 +8,7 @@ import pytest
 from runs import slow
 
 import hessboost_jax as hb
-from hessboost_jax._boosting.diagnostics import warn_if_loss_stalls
+from hessboost_jax._fit.diagnostics import warn_if_loss_stalls
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(200, 2)).astype(np.float32)

@@ -13,12 +13,12 @@ import runs
 from jax import export
 
 import hessboost_jax as hb
-from hessboost_jax._objectives.links import Head
+from hessboost_jax._objectives.links import OutputSpec
 
 pytest.importorskip("flatbuffers")
 
 X = runs.table(100_000, 0)[0]
-CLASSES = Head("multiclass", 3, False, "softmax")
+CLASSES = OutputSpec("multiclass", 3, False, "softmax")
 LOADER = """
 import sys
 
@@ -57,7 +57,7 @@ def test_a_process_without_the_library_gets_the_same_bits_for_any_number_of_rows
 
 @pytest.mark.parametrize("shape", ["6, 5, 7", "groups, rows, 7"])
 def test_under_vmap_over_models_and_rows_with_fixed_or_symbolic_sizes(shape):
-    models = [forest(seed, head=Head("binary", link="sigmoid"), averaged=True) for seed in range(2)]
+    models = [forest(seed, head=OutputSpec("binary", link="sigmoid"), averaged=True) for seed in range(2)]
     stack, x = jax.tree.map(lambda *arrays: jnp.stack(arrays), *models), X[:30].reshape(6, 5, 7)
 
     def outputs(model, x):

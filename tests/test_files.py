@@ -16,12 +16,12 @@ from forests import assert_same, random_model
 
 import hessboost_jax as hb
 from hessboost_jax import load, save
-from hessboost_jax._arithmetic import keys
-from hessboost_jax._formats import native
-from hessboost_jax._objectives.links import Head
-from hessboost_jax._trees.merge import adopt
-from hessboost_jax._trees.model import Model, Trees
-from hessboost_jax._trees.validate import validate
+from hessboost_jax._formats import model_file
+from hessboost_jax._model.merge import adopt
+from hessboost_jax._model.model import Model, Trees
+from hessboost_jax._model.validate import validate
+from hessboost_jax._numerics import keys
+from hessboost_jax._objectives.links import OutputSpec
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PREAMBLE = struct.Struct("<8sIQQ")
@@ -66,9 +66,9 @@ def test_a_loaded_model_is_the_saved_one(model, path):
     for each in (
         model,
         mixed,
-        random_model(plain, head=Head("binary", link="sigmoid", slope=0.3), averaged=True),
-        random_model(plain, head=Head("multiclass", 3, False, "softmax"), vector=True),
-        random_model(ids, head=Head("quantile", 2, False, quantiles=(0.1, 0.9))),
+        random_model(plain, head=OutputSpec("binary", link="sigmoid", slope=0.3), averaged=True),
+        random_model(plain, head=OutputSpec("multiclass", 3, False, "softmax"), vector=True),
+        random_model(ids, head=OutputSpec("quantile", 2, False, quantiles=(0.1, 0.9))),
         random_model(plain, rounds=0, spare=0),
     ):
         save(each, path)
@@ -83,10 +83,10 @@ def test_the_format_names_every_field():
     def fields(cls):
         return {field.name for field in dataclasses.fields(cls)}
 
-    assert fields(Trees) == set(native._TREE_ARRAYS)
-    assert fields(Model) == {*native._MODEL_ARRAYS, "trees", "schema", "head", "averaged"}
-    assert fields(Head) == {*native._HEAD_FIELDS, "function"}
-    assert fields(native.Schema) - {"tables"} == {*native._SCHEMA_FIELDS, *native._FRAME_FIELDS} - {"wide"}
+    assert fields(Trees) == set(model_file._TREE_ARRAYS)
+    assert fields(Model) == {*model_file._MODEL_ARRAYS, "trees", "schema", "head", "averaged"}
+    assert fields(OutputSpec) == {*model_file._HEAD_FIELDS, "function"}
+    assert fields(model_file.Schema) - {"tables"} == {*model_file._SCHEMA_FIELDS, *model_file._FRAME_FIELDS} - {"wide"}
 
 
 @pytest.mark.core
@@ -99,10 +99,10 @@ def test_version_1_opens_and_predicts_as_it_did(path):
 
 
 def test_a_users_link_is_given_again(model, path):
-    custom = model.replace(head=Head("custom", link="custom", function=jnp.abs))
+    custom = model.replace(head=OutputSpec("custom", link="custom", function=jnp.abs))
     save(custom, path)
     assert_same(load(path, link=jnp.abs), custom)
-    assert load(path).head == Head("custom", link="custom")
+    assert load(path).head == OutputSpec("custom", link="custom")
     with pytest.raises(TypeError, match="link must be a function"):
         load(path, link="abs")
     save(model, path)

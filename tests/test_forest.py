@@ -9,11 +9,11 @@ import pytest
 import runs
 
 import hessboost_jax as hb
-from hessboost_jax._arithmetic.keys import from_keys
-from hessboost_jax._objectives.links import Head
-from hessboost_jax._trees import blocks
+from hessboost_jax._model import blocks
+from hessboost_jax._numerics.keys import from_keys
+from hessboost_jax._objectives.links import OutputSpec
 
-THREE = Head("regression", 3, False)
+THREE = OutputSpec("regression", 3, False)
 
 
 def walk(model, x, start, stop):

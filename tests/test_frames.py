@@ -10,9 +10,9 @@ import pytest
 from forests import assert_same, random_model
 
 import hessboost_jax as hb
-from hessboost_jax._arithmetic import keys
-from hessboost_jax._trees.merge import adopt
-from hessboost_jax._trees.validate import validate
+from hessboost_jax._model.merge import adopt
+from hessboost_jax._model.validate import validate
+from hessboost_jax._numerics import keys
 
 pd, pl, pa = (pytest.importorskip(name) for name in ("pandas", "polars", "pyarrow"))
 
@@ -154,7 +154,7 @@ def test_every_call_matches_by_name_and_works_in_blocks(model, bins, monkeypatch
     calls = hb.predict, hb.predict_stages, hb.leaf_index
     expected = [call(model, encoded) for call in calls], hb.dataset(bins, encoded, Y)
     assert len(np.unique(expected[0][0])) > 50
-    monkeypatch.setattr(sys.modules["hessboost_jax._trees.blocks"], "_BLOCK_CELLS", 12 * 43)
+    monkeypatch.setattr(sys.modules["hessboost_jax._model.blocks"], "_BLOCK_CELLS", 12 * 43)
     monkeypatch.setattr(sys.modules["hessboost_jax._data.dataset"], "_BLOCK_CELLS", 12 * 43)
     assert_same(([call(model, shuffled) for call in calls], hb.dataset(bins, shuffled, Y)), expected)
 

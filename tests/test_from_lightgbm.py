@@ -28,8 +28,8 @@ from peers import (
 
 import hessboost_jax as hb
 from benchmarks.exchange import probes
-from hessboost_jax._arithmetic.keys import to_keys
-from hessboost_jax._formats.exchange.plain import last_doubles
+from hessboost_jax._formats.exchange.neutral_tree import last_doubles
+from hessboost_jax._numerics.keys import to_keys
 
 FOREST = {"boosting": "rf", "bagging_freq": 1, "bagging_fraction": 0.6}
 MODELS = {

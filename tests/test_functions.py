@@ -9,7 +9,7 @@ import pytest
 
 import hessboost_jax as hb
 from hessboost_jax._objectives.metrics import resolve_metrics
-from hessboost_jax._objectives.resolve import resolve_task
+from hessboost_jax._objectives.resolve import resolve_objective
 
 X, Y, MARGIN, WEIGHT = np.float32([[0], [1]]), np.float32([1, 2]), np.float32([5, 10]), np.float32([3, 1])
 
@@ -20,7 +20,7 @@ def rows(weight=None):
 
 def score(metric, weight=None):
     config, data = hb.Config(), rows(weight)
-    (scorer,) = resolve_metrics(metric, resolve_task(config, data), config, data)
+    (scorer,) = resolve_metrics(metric, resolve_objective(config, data), config, data)
     return jax.jit(scorer.score)(MARGIN, data, hb.Hyper())
 
 
@@ -80,5 +80,5 @@ def test_a_metric_of_scikit_learn_is_refused():
     ],
 )
 def test_a_loss_gets_the_label_where_it_names_it(objective):
-    grad, hess = resolve_task(hb.Config(objective=objective), rows()).gradients(MARGIN, rows(), hb.Hyper())
+    grad, hess = resolve_objective(hb.Config(objective=objective), rows()).gradients(MARGIN, rows(), hb.Hyper())
     assert (grad.tolist(), hess.tolist()) == ([4, 8], [1, 1])

@@ -9,13 +9,13 @@ import oracle
 import pytest
 
 import hessboost_jax as hb
-from hessboost_jax._arithmetic import hashing
 from hessboost_jax._data.layout import Layout
+from hessboost_jax._grower.grower import TreeInputs, grow_with
+from hessboost_jax._grower.plan import Plan, tree_params
+from hessboost_jax._grower.quantise import Precision, quantise
+from hessboost_jax._grower.waves import BinnedRows
+from hessboost_jax._numerics import hashing
 from hessboost_jax._settings.hyper import on_device
-from hessboost_jax._trees.grower import Seedling, grow_with
-from hessboost_jax._trees.plan import Plan, limits_for
-from hessboost_jax._trees.quantise import Precision, quantise
-from hessboost_jax._trees.waves import Binned
 
 ROWS = 1501
 LAYOUT = Layout((256, 256, 1024, 256, 256, 256))
@@ -32,10 +32,10 @@ def grower(backend, config, width):
         grad, hess = (jnp.where(active, x, 0)[None] for x in (grad, hess))
         draws = hashing.draw(np.uint32(1), jnp.arange(ROWS))[None]
         integers = quantise(grad, hess, active.sum(dtype=jnp.int32), draws, plan.precision)
-        limits = limits_for(plan, on_device(hyper)[0], integers, jnp.uint32(0))
-        seedling = Seedling(integers.values, active, grad, hess, integers.powers, limits)
+        limits = tree_params(plan, on_device(hyper)[0], integers, jnp.uint32(0))
+        inputs = TreeInputs(integers.values, active, grad, hess, integers.powers, limits)
         words = LAYOUT.packing.pack(bins[:, LAYOUT.features])
-        grown = grow_with(plan, backend, Binned(words, None, None), jax.tree.map(lambda x: x[None], seedling))
+        grown = grow_with(plan, backend, BinnedRows(words, None, None), jax.tree.map(lambda x: x[None], inputs))
         return jax.tree.map(lambda x: x[0], grown), integers
 
     return grow

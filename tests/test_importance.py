@@ -9,14 +9,14 @@ from forests import assert_same, random_model
 
 import hessboost_jax as hb
 from hessboost_jax import feature_importance
-from hessboost_jax._objectives.links import Head
-from hessboost_jax._trees.model import map_rounds
+from hessboost_jax._model.model import map_rounds
+from hessboost_jax._objectives.links import OutputSpec
 
 
 @pytest.fixture(scope="module")
 def model():
     bins = hb.fit_bins(np.random.default_rng(0).integers(0, 9, (50, 70)).astype(np.float32), categorical=[2])
-    return random_model(bins, head=Head("multiclass", 3, False, "softmax"))
+    return random_model(bins, head=OutputSpec("multiclass", 3, False, "softmax"))
 
 
 def gains_by_feature(model):

@@ -15,12 +15,12 @@ import pytest
 
 import hessboost_jax as hb
 from hessboost_jax._data.layout import Layout
+from hessboost_jax._grower.grower import TreeInputs, grow_with
+from hessboost_jax._grower.plan import Plan, tree_params
+from hessboost_jax._grower.quantise import Precision, quantise
+from hessboost_jax._grower.waves import BinnedRows
 from hessboost_jax._settings.hyper import on_device
-from hessboost_jax._trees.grower import Seedling, grow_with
-from hessboost_jax._trees.plan import Plan, limits_for
-from hessboost_jax._trees.quantise import Precision, quantise
-from hessboost_jax._trees.waves import Binned
-from pallas_kernels import backends, cuda
+from pallas_kernels.runtime import backends, lowerings
 
 pytestmark = [cards.needs_kernels, pytest.mark.backends]
 USUAL, HOPPER = 48 << 10, 112 << 10
@@ -61,10 +61,10 @@ def grow(backend, rows, layout, settings):
     plan = Plan(config, layout, precision, width=Plan(config, layout, precision).parallel_width)
     grad, words = jnp.zeros((1, rows)), jnp.zeros((rows, layout.packing.words), jnp.int32)
     integers = quantise(grad, grad, jnp.int32(rows), grad.astype(jnp.uint32), precision)
-    limits = limits_for(plan, on_device(hb.Hyper())[0], integers, jnp.uint32(0))
-    seedling = Seedling(integers.values, jnp.ones(rows, bool), grad, grad, integers.powers, limits)
-    binned = Binned(words, layout.packing.by_column(words), jnp.ones(1, jnp.int32) if layout.categorical else None)
-    grow_with(plan, backend, binned, jax.tree.map(lambda x: x[None], seedling))
+    params = tree_params(plan, on_device(hb.Hyper())[0], integers, jnp.uint32(0))
+    inputs = TreeInputs(integers.values, jnp.ones(rows, bool), grad, grad, integers.powers, params)
+    binned = BinnedRows(words, layout.packing.by_column(words), jnp.ones(1, jnp.int32) if layout.categorical else None)
+    grow_with(plan, backend, binned, jax.tree.map(lambda x: x[None], inputs))
 
 
 def predict(backend, rows, features, leaves, categorical):
@@ -82,7 +82,7 @@ def predict(backend, rows, features, leaves, categorical):
 @functools.cache
 def launches(shared_bytes):
     """Each distinct (program, shapes of its arrays), by its PTX."""
-    from pallas_kernels.simt import Launcher, ptx
+    from pallas_kernels.runtime.simt import Launcher, ptx
 
     found = {}
 
@@ -108,7 +108,7 @@ def test_the_cases_reach_every_block_size():
 
 
 def test_no_other_block_size_can_be_launched():
-    from pallas_kernels.simt import Launcher
+    from pallas_kernels.runtime.simt import Launcher
 
     with pytest.raises(ValueError, match="got 768"):
         Launcher(None)(lambda: None, (1,), 768)
@@ -117,7 +117,7 @@ def test_no_other_block_size_can_be_launched():
 @pytest.mark.parametrize("lowering", cards.LOWERINGS)
 def test_each_launch_lowers(lowering):
     with cards.mocked("H100"):
-        call = cuda.launcher(lowering).call
+        call = lowerings.launcher(lowering).call
         for program, shapes, _ in launches(USUAL) + launches(HOPPER):
             lowered = jax.jit(functools.partial(call, program)).trace(shapes).lower(lowering_platforms=("cuda",))
             assert cards.kernels(lowered.as_text(), lowering) == [program.name]

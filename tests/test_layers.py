@@ -11,10 +11,10 @@ import pytest
 import runs
 
 import hessboost_jax as hb
-from hessboost_jax._objectives.links import Head
+from hessboost_jax._objectives.links import OutputSpec
 
 X, SCORE = runs.table(240, 0)
-CLASSES = Head("multiclass", 3, False, "softmax")
+CLASSES = OutputSpec("multiclass", 3, False, "softmax")
 
 
 @functools.cache
@@ -24,7 +24,11 @@ def forest(**options):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"head": CLASSES, "vector": True}, {"head": Head("binary", link="sigmoid", slope=0.7), "averaged": True}],
+    [
+        {},
+        {"head": CLASSES, "vector": True},
+        {"head": OutputSpec("binary", link="sigmoid", slope=0.7), "averaged": True},
+    ],
     ids=["regression", "vector-softmax", "forest-sigmoid"],
 )
 def test_gradients_in_leaves_match_finite_differences_and_are_zero_in_features(options):

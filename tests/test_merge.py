@@ -6,11 +6,11 @@ import pytest
 from forests import assert_same, random_model
 
 import hessboost_jax as hb
-from hessboost_jax._arithmetic import keys
 from hessboost_jax._data import wide
 from hessboost_jax._data.schema import host_keys, narrow, positions
-from hessboost_jax._trees.merge import adopt, lacks_levels
-from hessboost_jax._trees.validate import validate
+from hessboost_jax._model.merge import adopt, lacks_levels
+from hessboost_jax._model.validate import validate
+from hessboost_jax._numerics import keys
 
 ROWS = 400
 

@@ -12,7 +12,7 @@ from scipy.special import expit, huber, softmax
 import hessboost_jax as hb
 from hessboost_jax import Metric
 from hessboost_jax._objectives.metrics import normalise_metrics, resolve_metrics
-from hessboost_jax._objectives.resolve import resolve_task
+from hessboost_jax._objectives.resolve import resolve_objective
 from hessboost_jax._settings.hyper import on_device
 
 ROWS = 300
@@ -45,7 +45,7 @@ def make_data(y, weight=None, group=None):
 
 
 def resolve(metrics, config, data):
-    return resolve_metrics(metrics, resolve_task(config, data), config, data)
+    return resolve_metrics(metrics, resolve_objective(config, data), config, data)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

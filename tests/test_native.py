@@ -15,16 +15,16 @@ import runs
 import test_forest
 
 import hessboost_jax as hb
-from hessboost_jax._arithmetic import keys, sums
-from pallas_kernels import backends, native
+from hessboost_jax._numerics import keys, sums
 from pallas_kernels.forest import cpu as forest
 from pallas_kernels.packing import Packing
 from pallas_kernels.routing import Splits, Wave, make_rule
+from pallas_kernels.runtime import backends, cpu_loops
 
 pytestmark = pytest.mark.skipif(
-    not native.is_supported() or jax.default_backend() != "cpu", reason="needs a CPU and a JAX with native loops"
+    not cpu_loops.is_supported() or jax.default_backend() != "cpu", reason="needs a CPU and a JAX with native loops"
 )
-ROWS = native.MANY_ROWS + 77
+ROWS = cpu_loops.MANY_ROWS + 77
 LOOPS, PLAIN = backends.load("xla", "cpu"), backends.load("xla", "other")
 
 
@@ -53,10 +53,10 @@ def run_natively(function, *args):
 def test_operands_that_xla_simplifies_away_do_not_abort_the_process():
     code = """
 import jax, numpy as np
-from pallas_kernels import native
+from pallas_kernels.runtime import cpu_loops
 def f(state, unused):
     same = np.int32([3, 3]) + 0 * unused
-    return native.loop(1, lambda i, _: jax.numpy.full(2, 4, "int32") + 0 * unused + same, state)
+    return cpu_loops.loop(1, lambda i, _: jax.numpy.full(2, 4, "int32") + 0 * unused + same, state)
 print(jax.jit(f)(np.int32([1, 2]), np.int32([5, 6])))
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[7 7]\n"
@@ -64,7 +64,7 @@ print(jax.jit(f)(np.int32([1, 2]), np.int32([5, 6])))
 
 def test_exports_and_programs_that_xla_partitions_take_the_plain_code():
     def double(x):
-        return native.choose(lambda x: native.loop(1, lambda _, x: 2 * x, x), lambda x: x + x, x, x)
+        return cpu_loops.choose(lambda x: cpu_loops.loop(1, lambda _, x: 2 * x, x), lambda x: x + x, x, x)
 
     def is_marked(function, x):
         return "xla_cpu_small_call" in jax.jit(function).trace(x).lower(lowering_platforms=("cpu",)).as_text()
@@ -125,14 +125,14 @@ def test_search_and_leaf_sums_over_two_outputs():
         whole = (values * factor).astype(jnp.int32)
         return whole >> 16, whole & 0xFFFF, -(whole & 1)
 
-    def both(backend, store, pairs, rules, leaf, values):
-        searched = backend.search(store, pairs, rules, np.float32([0, 3, -99]), score, 2)
+    def both(backend, histograms, pairs, rules, leaf, values):
+        searched = backend.search(histograms, pairs, rules, np.float32([0, 3, -99]), score, 2)
         return *searched, backend.leaf_sums(leaf, *values, np.full((1, 2, 2), 2, np.float32), digits, 300)
 
-    store = rng.integers(-99, 99, (1, 2, 2, 256, 16, 2), np.int32)
-    store[:, :, :, 0, 1] = 0
+    histograms = rng.integers(-99, 99, (1, 2, 2, 256, 16, 2), np.int32)
+    histograms[:, :, :, 0, 1] = 0
     leaf, values = rng.integers(0, 300, (1, 33_000), np.int32), rng.integers(-(2**23), 2**23, (2, 1, 2, 33_000))
-    args = store, np.int32([[[1, 0, 1]]]), np.float32([[[[1], [2]]]]), leaf, values.astype(np.float32)
+    args = histograms, np.int32([[[1, 0, 1]]]), np.float32([[[[1], [2]]]]), leaf, values.astype(np.float32)
     expected = jax.jit(functools.partial(both, PLAIN))(*args)
     jax.tree.map(np.testing.assert_array_equal, run_natively(functools.partial(both, LOOPS), *args), expected)
 
@@ -158,7 +158,7 @@ def test_the_walk_at_the_ends_of_int32():
         return forest.add_rounds(trees, values, key, np.array([False]), jnp.zeros(10, jnp.float32), *np.int32([0, 1]))
 
     def chosen(*args):
-        return native.choose(walk, None, jax.ShapeDtypeStruct((10, ROWS), jnp.float32), *args)
+        return cpu_loops.choose(walk, None, jax.ShapeDtypeStruct((10, ROWS), jnp.float32), *args)
 
     went_right = run_natively(chosen, trees, np.tile(np.float32([[0], [1]]), (1, 10, 1, 1)), key[:, None])
     expected = np.where(key == keys.MISSING, ~missing_left[:, None], key > threshold[:, None])

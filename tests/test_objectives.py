@@ -9,8 +9,8 @@ import pytest
 from scipy.special import expit, logit, softmax
 
 import hessboost_jax as hb
-from hessboost_jax._arithmetic.selection import weighted_quantiles
-from hessboost_jax._objectives.resolve import check_labels, resolve_task
+from hessboost_jax._numerics.selection import weighted_quantiles
+from hessboost_jax._objectives.resolve import check_labels, resolve_objective
 from hessboost_jax._objectives.task import with_offset
 from hessboost_jax._settings.hyper import on_device
 
@@ -72,12 +72,12 @@ def make_data(y, **columns):
 
 @functools.partial(jax.jit, static_argnums=0)
 def gradients(config, margin, data):
-    return resolve_task(config, data).gradients(margin, data, HYPER)
+    return resolve_objective(config, data).gradients(margin, data, HYPER)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def start(config, data):
-    return resolve_task(config, data).start(data)
+    return resolve_objective(config, data).start(data)
 
 
 def case(name):
@@ -110,7 +110,7 @@ def test_gradients(name):
     config, margin, y, formula = case(name)
     result = gradients(config, margin, make_data(y))
     assert_close(result, formula(np.float64(margin), np.float64(y)))
-    assert resolve_task(config, make_data(y)).constant_hessian == np.all(result[1] == 1)
+    assert resolve_objective(config, make_data(y)).constant_hessian == np.all(result[1] == 1)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in ("regression_l1", "quantile")])
@@ -168,7 +168,7 @@ def test_starts(name):
 def test_with_an_offset_the_first_predictions_average_the_labels(name):
     config, margin, y, _ = case(name)
     data = make_data(spoil(y), weight=WEIGHT, offset=spoil(margin + 5))
-    head = resolve_task(config, data).head
+    head = resolve_objective(config, data).head
     total = np.float64(with_offset(head, jnp.broadcast_to(start(config, data), margin.shape), data))[KEPT]
     link = {"poisson": np.exp, "binary": lambda m: expit(SLOPE * m), "multiclass": lambda m: softmax(m, 1)}
     labels = np.eye(3)[y.astype(int)] if name == "multiclass" else y
@@ -181,7 +181,7 @@ def test_with_an_offset_the_first_predictions_average_the_labels(name):
 @pytest.mark.parametrize(("name", "label"), [("binary", 1), ("binary", 0), ("poisson", 0), ("multiclass", 1)])
 def test_constant_labels_give_a_finite_start(name, label):
     config, data = case(name)[0], make_data(np.full(ROWS, label, np.float32), weight=WEIGHT)
-    head, margin = resolve_task(config, data).head, start(config, data)
+    head, margin = resolve_objective(config, data).head, start(config, data)
     assert np.isfinite(margin).all()
     assert_close(head.apply_link(margin.reshape(head.shape(1)))[0], np.eye(3)[label] if head.outputs > 1 else label)
 
@@ -200,7 +200,7 @@ def test_constant_labels_give_a_finite_start(name, label):
 def test_label_rules(name, good, bad):
     for label in bad:
         data = make_data([*good, label])
-        task = resolve_task(case(name)[0], data)
+        task = resolve_objective(case(name)[0], data)
         with pytest.raises(ValueError, match=f"objective='{name}', but row {len(good)} is"):
             check_labels(task, data)
         check_labels(task, data.replace(weight=[1] * len(good) + [0]))
@@ -210,7 +210,7 @@ def test_label_rules(name, good, bad):
 @pytest.mark.parametrize(("name", "shape"), [("regression", (4, 2, 2)), ("quantile", (4, 2)), ("multiclass", (4, 3))])
 def test_labels_of_the_wrong_shape_are_refused(name, shape):
     with pytest.raises(ValueError, match="y must have shape"):
-        resolve_task(case(name)[0], make_data(np.zeros(shape)))
+        resolve_objective(case(name)[0], make_data(np.zeros(shape)))
 
 
 @pytest.mark.core

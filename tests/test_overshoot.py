@@ -10,7 +10,7 @@ import runs
 from runs import slow
 
 import hessboost_jax as hb
-from hessboost_jax._objectives.resolve import resolve_task
+from hessboost_jax._objectives.resolve import resolve_objective
 from hessboost_jax._settings.hyper import on_device
 
 RARE = np.arange(600) >= 570
@@ -94,7 +94,7 @@ def test_long_steps_stop_at_the_minimum_and_the_others_keep_their_bits(objective
     state = hb.init(jax.random.key(0), own, data, 1)
     margin, model = state.margin + columns["offset"], hb.train_step(state, data, hyper)[0].model
     # `update` does not know the loss, so it takes plain Newton steps.
-    plain = hb.update(state, data, hyper, *resolve_task(own, data).gradients(margin, data, on_device(hyper)[0]))[
+    plain = hb.update(state, data, hyper, *resolve_objective(own, data).gradients(margin, data, on_device(hyper)[0]))[
         0
     ].model
     leaves, long_steps = np.broadcast_to(hb.leaf_index(model, x), y.shape), []

@@ -10,10 +10,10 @@ import pytest
 from forests import random_model
 
 import hessboost_jax as hb
-from hessboost_jax._objectives.links import Head
+from hessboost_jax._objectives.links import OutputSpec
 
 pd, Figure = pytest.importorskip("pandas"), pytest.importorskip("matplotlib.figure").Figure
-THREE = Head("multiclass", 3, False, "softmax")
+THREE = OutputSpec("multiclass", 3, False, "softmax")
 NAMES = ["cost in $ and $\\nonsense^^", "_id", "colour\n", "code", "when"]
 
 

@@ -15,9 +15,9 @@ from jax import lax
 
 import hessboost_jax as hb
 from hessboost_jax import __main__ as command
-from pallas_kernels import backends, dispatch
 from pallas_kernels.packing import Packing
-from pallas_kernels.portable import METAL_PLATFORMS, plain_on_metal, restricted
+from pallas_kernels.runtime import backends, dispatch
+from pallas_kernels.runtime.metal import METAL_PLATFORMS, metal_safe, restricted
 
 pytestmark = pytest.mark.core
 slow = pytest.mark.slow
@@ -95,7 +95,7 @@ def test_a_marked_operation_changes_only_on_metal():
     def write(x, at):
         return x.at[:, at].add(x[:, :3] * 2)
 
-    marked, x, at = functools.partial(plain_on_metal, write), jnp.asarray(CUBE % 9, jnp.float32), PLACES[0]
+    marked, x, at = functools.partial(metal_safe, write), jnp.asarray(CUBE % 9, jnp.float32), PLACES[0]
     for transform, places in ((lambda f: f, at), (jax.vmap, PLACES), (jax.jacrev, at)):
         runs.assert_same_bytes(jax.jit(transform(marked))(x, places), jax.jit(transform(write))(x, places))
     runs.assert_same_bytes(marked(x, at), write(x, at))

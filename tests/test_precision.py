@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import hessboost_jax as hb
-from hessboost_jax._trees.quantise import Precision, quantise
+from hessboost_jax._grower.quantise import Precision, quantise
 from pallas_kernels.packing import Packing
 
 ROWS = 1 << 16

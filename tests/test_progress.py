@@ -13,8 +13,9 @@ import runs
 from runs import assert_same_bytes
 
 import hessboost_jax as hb
-from hessboost_jax._boosting import chunks, loop, progress
-from hessboost_jax._formats import native
+from hessboost_jax._boosting import loop
+from hessboost_jax._fit import host_loop, progress
+from hessboost_jax._formats import model_file
 
 pytest.importorskip("tqdm")
 
@@ -66,7 +67,7 @@ def test_without_tqdm_only_asking_for_a_bar_fails(monkeypatch):
 @pytest.fixture
 def press(monkeypatch):
     """`press(module, name, call)` sends this process SIGINT as that function is called for that time."""
-    monkeypatch.setattr(chunks, "_CHUNK_SECONDS", 0)  # One round in each chunk.
+    monkeypatch.setattr(host_loop, "_CHUNK_SECONDS", 0)  # One round in each chunk.
     old = signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def press(module, name, call, times=1, dropped=()):
@@ -106,11 +107,11 @@ def test_ctrl_c_before_the_first_round(press):
     assert stopped().model.num_rounds == 0
 
 
-@pytest.mark.parametrize(("module", "name", "call"), [(loop, "run", 3), (native, "save", 1)])
+@pytest.mark.parametrize(("module", "name", "call"), [(loop, "run", 3), (model_file, "save", 1)])
 def test_ctrl_c_leaves_a_checkpoint_of_the_last_round(press, tmp_path, module, name, call):
     pytest.importorskip("orbax.checkpoint")
     press(module, name, call)
-    stop = stopped(checkpoint=hb.Checkpoint(tmp_path, every=2 if module is native else None))
+    stop = stopped(checkpoint=hb.Checkpoint(tmp_path, every=2 if module is model_file else None))
     assert stop.model.num_rounds == 2
     assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-000001"]
     assert_same_bytes(hb.load(tmp_path / "checkpoint-000001" / "model.hb"), stop.model)
@@ -118,7 +119,7 @@ def test_ctrl_c_leaves_a_checkpoint_of_the_last_round(press, tmp_path, module, n
 
 def test_a_second_ctrl_c_breaks_into_a_save_and_the_model_is_still_given(press, tmp_path):
     pytest.importorskip("orbax.checkpoint")
-    press(native, "save", 1, times=2)
+    press(model_file, "save", 1, times=2)
     assert stopped(checkpoint=hb.Checkpoint(tmp_path, every=2)).model.num_rounds == 2
     assert list(tmp_path.iterdir()) == []
 

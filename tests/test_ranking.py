@@ -9,7 +9,7 @@ import pytest
 
 import hessboost_jax as hb
 from hessboost_jax._data.queries import find_queries
-from hessboost_jax._objectives.resolve import check_labels, resolve_task
+from hessboost_jax._objectives.resolve import check_labels, resolve_objective
 from hessboost_jax._settings.hyper import on_device
 
 HYPER = on_device(hb.Hyper())[0]
@@ -23,7 +23,7 @@ def make_data(y, group, weight=None):
 
 @functools.partial(jax.jit, static_argnums=0)
 def gradients(config, margin, data):
-    return jnp.stack(resolve_task(config, data).gradients(margin, data, HYPER))
+    return jnp.stack(resolve_objective(config, data).gradients(margin, data, HYPER))
 
 
 def ranker(**settings):
@@ -140,7 +140,7 @@ def test_a_long_query_does_not_widen_the_short_ones(truncation):
                 total += max(value.aval.size for value in equation.outvars)
         return total
 
-    task = resolve_task(ranker(lambdarank_truncation_level=truncation), data)
+    task = resolve_objective(ranker(lambdarank_truncation_level=truncation), data)
     pairs = 10_000 * truncation + 5000 * 10 * 30
     assert pairs < work(jax.make_jaxpr(task.gradients)(np.zeros(len(group), np.float32), data, HYPER).jaxpr) < 2 * pairs
 
@@ -241,11 +241,11 @@ def test_traced_ids_are_refused():
 def test_bad_grades_are_refused(grade, settings):
     data = make_data([0, grade, 2], [0, 0, 0])
     with pytest.raises(ValueError, match=r"whole number from 0 to .* row 1 is"):
-        check_labels(resolve_task(ranker(**settings), data), data)
+        check_labels(resolve_objective(ranker(**settings), data), data)
 
 
 def test_bad_shapes_and_gains_are_refused():
     with pytest.raises(ValueError, match=r"shape \[rows\]"):
-        resolve_task(ranker(), make_data(np.zeros((3, 2)), [0, 0, 0]))
+        resolve_objective(ranker(), make_data(np.zeros((3, 2)), [0, 0, 0]))
     with pytest.raises(ValueError, match="label_gain must not fall"):
-        resolve_task(ranker(label_gain=[0, 3, 1]), make_data([0, 1, 2], [0, 0, 0]))
+        resolve_objective(ranker(label_gain=[0, 3, 1]), make_data([0, 1, 2], [0, 0, 0]))

@@ -12,8 +12,8 @@ import runs
 from forests import assert_same
 
 import hessboost_jax as hb
-from hessboost_jax._arithmetic import keys
 from hessboost_jax._data import rare
+from hessboost_jax._numerics import keys
 
 ROWS = 3000
 OPTIONS = {"sample_size": 300, "max_bins": 20, "max_levels": 60, "categorical": [4, 5], "missing": -9}

@@ -9,10 +9,10 @@ import pytest
 import runs
 
 import hessboost_jax as hb
-from hessboost_jax._arithmetic import sums
-from hessboost_jax._objectives.links import Head
-from hessboost_jax._trees.leaf_fit import leaf_totals
-from hessboost_jax._trees.model import map_rounds
+from hessboost_jax._grower.leaf_values import leaf_totals
+from hessboost_jax._model.model import map_rounds
+from hessboost_jax._numerics import sums
+from hessboost_jax._objectives.links import OutputSpec
 
 SIGNS = (1, -1, 0, 1, 0, 0, 0)
 # Each entry has several of the features that shape a leaf, as every one compiles a training program.
@@ -117,7 +117,7 @@ def test_every_kind_of_objective_has_the_slopes_of_finite_differences(name):
     model, config, hyper, *_ = trained(name if name in CONFIGS else "poisson")
     (x, y, columns), rng = runs.arrays(name, 400), np.random.default_rng(0)
     if name not in CONFIGS:
-        config, model = runs.RUNS[name].config, model.replace(head=Head("custom"))
+        config, model = runs.RUNS[name].config, model.replace(head=OutputSpec("custom"))
     model = shortened(model, 2)
     lean, pull = rng.uniform(0, 1, len(y)), rng.uniform(0, 1, model.leaves.shape)
 

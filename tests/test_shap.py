@@ -10,12 +10,12 @@ import pytest
 from forests import random_model
 
 import hessboost_jax as hb
-from hessboost_jax._arithmetic import keys
 from hessboost_jax._explain import quadrature
 from hessboost_jax._explain.shap import Blocks, explain
-from hessboost_jax._objectives.links import Head
+from hessboost_jax._numerics import keys
+from hessboost_jax._objectives.links import OutputSpec
 
-THREE = Head("multiclass", 3, False, "softmax")
+THREE = OutputSpec("multiclass", 3, False, "softmax")
 # Values are sums of some dozens of float32 terms of about 1.
 assert_close = functools.partial(np.testing.assert_allclose, rtol=0, atol=5e-6)
 

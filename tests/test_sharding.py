@@ -16,10 +16,10 @@ from runs import ROWS, assert_same_bytes
 from spread_runs import mesh
 
 import hessboost_jax as hb
-from hessboost_jax._arithmetic import sums
-from hessboost_jax._boosting import spread
+from hessboost_jax._boosting import data_parallel
+from hessboost_jax._numerics import sums
 from hessboost_jax._objectives.metrics import resolve_metrics
-from hessboost_jax._objectives.resolve import resolve_task
+from hessboost_jax._objectives.resolve import resolve_objective
 from hessboost_jax._settings.hyper import on_device
 from hessboost_jax._sharding.meshes import EVERYWHERE, on_each_device
 from hessboost_jax._sharding.sharded import into_slots
@@ -65,7 +65,7 @@ def test_steps_with_goss_and_quantile_leaves_exchange_only_sums():
     name, rounds = "l1-goss", 8
     plain, hyper = runs.datasets(name)[0], runs.RUNS[name].hyper
     data = hb.shard(plain.replace(group=np.arange(ROWS) % 77), mesh(4))
-    state = spread.placed(runs.start(name, plain), data)
+    state = data_parallel.placed(runs.start(name, plain), data)
     state = jax.tree.map(
         lambda x: x if np.ndim(x) and len(x.devices()) > 1 else np.asarray(x), jax.tree.map(jnp.asarray, state)
     )
@@ -74,7 +74,7 @@ def test_steps_with_goss_and_quantile_leaves_exchange_only_sums():
         state = step(state, data, hyper)[0]
     model = runs.fit(name, num_rounds=rounds)[0]
     assert_same_bytes((hb.trim(state.model), state.margin), (model, hb.predict(model, runs.arrays(name)[0], raw=True)))
-    assert_same_bytes(spread.unplaced(state).sums[0], state.margin)
+    assert_same_bytes(data_parallel.unplaced(state).sums[0], state.margin)
     found, slots = collectives(step.as_text()), data.placement.size
     assert {kind for _, kind in found} == {"all-reduce"}
     sizes = {
@@ -144,7 +144,7 @@ def test_metrics_are_global_even_if_a_device_has_no_rows(metrics, group):
     def scores(data, margin):
         return [
             each.score(margin, data, hyper)
-            for each in resolve_metrics(metrics, resolve_task(config, data), config, data)
+            for each in resolve_metrics(metrics, resolve_objective(config, data), config, data)
         ]
 
     data, margin = awkward_rows()
@@ -157,7 +157,7 @@ def test_starts_are_global():
     configs = [hb.Config(objective=name) for name in ("poisson", "regression_l1")]
     data, margin = awkward_rows()
     assert_same_bytes(
-        *on_mesh(lambda data, _: [resolve_task(each, data).start(data) for each in configs], data, mesh(8), margin)
+        *on_mesh(lambda data, _: [resolve_objective(each, data).start(data) for each in configs], data, mesh(8), margin)
     )
 
 

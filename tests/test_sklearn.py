@@ -9,7 +9,7 @@ import runs
 from forests import assert_same
 
 import hessboost_jax as hb
-from hessboost_jax._boosting import padding
+from hessboost_jax._fit import padding
 
 pd, sklearn = pytest.importorskip("pandas"), pytest.importorskip("sklearn")
 

@@ -7,8 +7,8 @@ import runs
 from forests import assert_same
 
 import hessboost_jax as hb
-from hessboost_jax._boosting import padding
-from hessboost_jax._objectives.resolve import resolve_task
+from hessboost_jax._fit import padding
+from hessboost_jax._objectives.resolve import resolve_objective
 
 checks = pytest.importorskip("sklearn.utils.estimator_checks")
 
@@ -37,7 +37,7 @@ def test_padded_queries_give_the_same_gradients_past_the_first_band():
     config = hb.Config(objective="lambdarank", lambdarank_truncation_level=40)
     data = hb.dataset(hb.fit_bins(x), x, np.digitize(score, [0, 1, 2]), group=np.minimum(np.arange(301) % 29, 23))
     padded = padding.pad(padding.Run(config, hb.Hyper(), data, {})).data
-    gradients, margin = jax.jit(resolve_task(config, data).gradients), np.resize(x[:, 4], 512).astype(np.float32)
+    gradients, margin = jax.jit(resolve_objective(config, data).gradients), np.resize(x[:, 4], 512).astype(np.float32)
     expected, found = (gradients(np.nan_to_num(margin[: rows.num_rows]), rows, None) for rows in (data, padded))
     assert_same(np.array(found), np.pad(expected, ((0, 0), (0, 512 - 301))))
 

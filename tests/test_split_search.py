@@ -29,20 +29,20 @@ def best(cells, rule, column):
 @pytest.mark.parametrize(("members", "width", "limbs", "columns", "windows"), [(1, 1, 1, 3, 16), (2, 3, 2, 6, 32)])
 def test_subtraction_and_best_cuts(backend, members, width, limbs, columns, windows):
     rng = np.random.default_rng(width)
-    store = rng.integers(-99, 99, (members, 2 * width, limbs, 256, windows, 2), np.int32)
-    store[:, :, :, 0, 1:] = store[:, :, :, 1:9, 2] = store[:, :, :, 3:, 3] = 0
+    histograms = rng.integers(-99, 99, (members, 2 * width, limbs, 256, windows, 2), np.int32)
+    histograms[:, :, :, 0, 1:] = histograms[:, :, :, 1:9, 2] = histograms[:, :, :, 3:, 3] = 0
     slots = np.stack([rng.permutation(2 * width).reshape(width, 2) for _ in range(members)])
     pairs = np.concatenate([slots, rng.integers(0, 2, (members, width, 1))], -1).astype(np.int32)
     pairs[1:, 1:2, 0] = -1
     rules, numbers = np.float32(rng.integers(0, 9, (members, width, 2, 1))), np.float32(rng.integers(0, 9, columns))
-    found = jax.device_get(jax.jit(functools.partial(backend.search, score=score))(store, pairs, rules, numbers))
+    found = jax.device_get(jax.jit(functools.partial(backend.search, score=score))(histograms, pairs, rules, numbers))
 
     for member, pair in np.argwhere(pairs[..., 0] >= 0):
         small, parent, small_side = pairs[member, pair]
-        store[member, parent] -= store[member, small]
+        histograms[member, parent] -= histograms[member, small]
         for side, column in np.ndindex(2, columns):
-            cells = store[member, small if side == small_side else parent, :, :, column]
+            cells = histograms[member, small if side == small_side else parent, :, :, column]
             at = member, pair, side, column
             assert (found[1][at], found[2][at]) == best(cells, rules[at[:3]], numbers[column])
     used = np.r_[:columns, 16:windows]
-    np.testing.assert_array_equal(found[0][..., used, :], store[..., used, :])
+    np.testing.assert_array_equal(found[0][..., used, :], histograms[..., used, :])

@@ -29,23 +29,23 @@ from peers import (
 
 import hessboost_jax as hb
 from benchmarks.exchange import probes
-from hessboost_jax._arithmetic import keys
-from hessboost_jax._objectives.links import Head
-from hessboost_jax._trees.merge import adopt
+from hessboost_jax._model.merge import adopt
+from hessboost_jax._numerics import keys
+from hessboost_jax._objectives.links import OutputSpec
 
-SOFTMAX = Head("multiclass", 3, False, "softmax")
+SOFTMAX = OutputSpec("multiclass", 3, False, "softmax")
 KINDS = {
-    **{name: {"head": Head(name)} for name in ("regression", "regression_l1", "huber", "lambdarank", "custom")},
-    **{name: {"head": Head(name, link="exp")} for name in ("poisson", "gamma", "tweedie")},
-    "quantile": {"head": Head("quantile", quantiles=(0.2,))},
-    "quantiles": {"head": Head("quantile", 2, False, quantiles=(0.2, 0.8))},
-    "binary": {"head": Head("binary", link="sigmoid", slope=0.7)},
-    "cross_entropy": {"head": Head("cross_entropy", link="sigmoid")},
-    "labels": {"head": Head("binary", 2, False, "sigmoid")},
+    **{name: {"head": OutputSpec(name)} for name in ("regression", "regression_l1", "huber", "lambdarank", "custom")},
+    **{name: {"head": OutputSpec(name, link="exp")} for name in ("poisson", "gamma", "tweedie")},
+    "quantile": {"head": OutputSpec("quantile", quantiles=(0.2,))},
+    "quantiles": {"head": OutputSpec("quantile", 2, False, quantiles=(0.2, 0.8))},
+    "binary": {"head": OutputSpec("binary", link="sigmoid", slope=0.7)},
+    "cross_entropy": {"head": OutputSpec("cross_entropy", link="sigmoid")},
+    "labels": {"head": OutputSpec("binary", 2, False, "sigmoid")},
     "multiclass": {"head": SOFTMAX},
     "vector classes": {"head": SOFTMAX, "vector": True},
-    "vector outputs": {"head": Head("regression", 2, False), "vector": True},
-    "forest": {"head": Head("binary", link="sigmoid"), "averaged": True},
+    "vector outputs": {"head": OutputSpec("regression", 2, False), "vector": True},
+    "forest": {"head": OutputSpec("binary", link="sigmoid"), "averaged": True},
     "forest of classes": {"head": SOFTMAX, "averaged": True},
 }
 
@@ -157,7 +157,7 @@ def test_an_objectives_parameter_is_written_or_left_out(
 def test_the_slope_and_the_quantile_go_along(tmp_path):
     assert in_lightgbm(made(**KINDS["binary"]), tmp_path).params["sigmoid"] == 0.7
     for level in (0.2, 1e-5):
-        model = made(head=Head("quantile", quantiles=(level,)))
+        model = made(head=OutputSpec("quantile", quantiles=(level,)))
         assert in_lightgbm(model, tmp_path).params["alpha"] == level
         assert hb.from_lightgbm(tmp_path / "model.txt").head == model.head
         assert hb.from_xgboost(in_xgboost(model, tmp_path)).head == model.head
@@ -225,7 +225,7 @@ def test_an_import_keeps_its_rules_beside_other_bins():
 @pytest.mark.parametrize(
     ("model", "suffixes", "cause"),
     [
-        (lambda: made(head=Head("custom", link="custom", function=abs)), "txt json", "your own link"),
+        (lambda: made(head=OutputSpec("custom", link="custom", function=abs)), "txt json", "your own link"),
         (lambda: made(missing=-9), "txt ubj", "reads -9 as missing"),
         (lambda: made(missing=0), "json", "reads 0 as missing"),
         (lambda: made(X32 - 3), "txt json", "has the level -"),
@@ -233,8 +233,8 @@ def test_an_import_keeps_its_rules_beside_other_bins():
         (lambda: made(X + 1.7e9, None), "json", "compared in 64 bits"),
         (lambda: made(2**60 + np.arange(99)[:, None], None), "txt", "float64 cannot tell apart"),
         (lambda: made(X32 * np.float32(1e-37), None), "txt", "LightGBM reads as 0"),
-        (lambda: made(head=Head("poisson", 2, False, "exp")), "txt", "exp link and several outputs"),
-        (lambda: made(head=Head("quantile", 2, False, "sorted")), "txt json", "quantiles are sorted"),
+        (lambda: made(head=OutputSpec("poisson", 2, False, "exp")), "txt", "exp link and several outputs"),
+        (lambda: made(head=OutputSpec("quantile", 2, False, "sorted")), "txt json", "quantiles are sorted"),
         (lambda: random_model(hb.fit_bins(X32, categorical=CATEGORICAL)), "txt", "unseen levels from missing ones"),
         (lambda: made().replace(leaves=made().leaves * np.float32("nan")), "txt json", "not finite"),
     ],

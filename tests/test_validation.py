@@ -11,7 +11,7 @@ from spread_runs import mesh
 
 import hessboost_jax as hb
 from hessboost_jax._boosting import validation
-from hessboost_jax._objectives.links import Head
+from hessboost_jax._objectives.links import OutputSpec
 
 HASTY = SAMPLED.replace(learning_rate=0.7, min_child_samples=2)
 
@@ -199,8 +199,8 @@ def test_a_model_that_does_not_suit_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             hb.init(jax.random.key(0), config, rows, rounds, model=model)
-    linked = model.replace(head=Head("custom", link="custom", function=np.exp))
+    linked = model.replace(head=OutputSpec("custom", link="custom", function=np.exp))
     with pytest.raises(ValueError, match="custom link"):
         hb.init(jax.random.key(0), hb.Config(), data, 200, model=linked)
     with pytest.raises(ValueError, match="give its config too"):
-        hb.fit(*runs.table(ROWS, 0), model=model.replace(head=Head("quantile", quantiles=(0.1,))))
+        hb.fit(*runs.table(ROWS, 0), model=model.replace(head=OutputSpec("quantile", quantiles=(0.1,))))

@@ -6,13 +6,13 @@ import numpy as np
 from jax import Array, lax
 
 from hessboost_jax import portable
-from hessboost_jax._arithmetic import floats, keys
 from hessboost_jax._data.bins import Bins
 from hessboost_jax._data.dataset import Dataset
-from hessboost_jax._trees import walk
-from hessboost_jax._trees.grower import Shape
-from hessboost_jax._trees.merge import Lookup, real_levels
-from hessboost_jax._trees.model import Model
+from hessboost_jax._grower.grower import BinnedTree
+from hessboost_jax._model import traversal
+from hessboost_jax._model.merge import Lookup, real_levels
+from hessboost_jax._model.model import Model
+from hessboost_jax._numerics import floats, keys
 from pallas_kernels.forest.xla import take
 from pallas_kernels.packing import pack_bits, read_field, unpack_bits, word_of
 
@@ -22,7 +22,7 @@ def _slots(bins: Bins) -> Array:
     return jnp.asarray(np.maximum(np.cumsum(bins.layout.is_categorical) - 1, 0).astype(np.int32))
 
 
-def read_bins(data: Dataset, lookup: Lookup | None) -> walk.Reader:
+def read_bins(data: Dataset, lookup: Lookup | None) -> traversal.Reader:
     """A reader in which a bin stands for its highest key, or for its level."""
     layout, rows = data.bins.layout, jnp.arange(data.num_rows, dtype=jnp.int32)
     edges = data.bins.edges if lookup is None else lookup.edges
@@ -38,18 +38,18 @@ def read_bins(data: Dataset, lookup: Lookup | None) -> walk.Reader:
             key = jnp.where(take(layout.is_categorical, feature), level, key)
         return jnp.where(bins == 0, keys.MISSING, key)
 
-    return walk.Reader(read, data.num_rows, layout.is_categorical)
+    return traversal.Reader(read, data.num_rows, layout.is_categorical)
 
 
-def round_values(model: Model, reader: walk.Reader, number: Array) -> Array:
+def round_values(model: Model, reader: traversal.Reader, number: Array) -> Array:
     """float32[outputs, rows]: what one round adds."""
     trees, values = jax.tree.map(
         lambda x: lax.dynamic_index_in_dim(x, number, keepdims=False), (model.trees, model.leaves)
     )
-    return walk.leaf_values(floats.flush(values), walk.round_leaves(trees, reader))
+    return traversal.leaf_values(floats.flush(values), traversal.round_leaves(trees, reader))
 
 
-def add_marked(model: Model, reader: walk.Reader, sums: Array, marked: Array) -> Array:
+def add_marked(model: Model, reader: traversal.Reader, sums: Array, marked: Array) -> Array:
     """Adds the marked rounds to `sums` in order, at no cost for the others."""
     place = jnp.cumsum(marked, dtype=jnp.int32)
 
@@ -77,7 +77,7 @@ def is_walkable(model: Model, bins: Bins, lookup: Lookup) -> Array:
 
 def origin_sums(model: Model, first_walkable: Array, margin: Array | None, rows: int) -> Array:
     """The sums before the first walkable round. `margin` has the raw predictions there, unless it is round 0."""
-    start = walk.start_sums(model, rows)
+    start = traversal.start_sums(model, rows)
     if margin is None:
         return start
     given = floats.flush(model.head.by_output(margin))
@@ -86,7 +86,7 @@ def origin_sums(model: Model, first_walkable: Array, margin: Array | None, rows:
     return jnp.where(first_walkable == 0, start, given)
 
 
-def split_terms(shape: Shape, model: Model, bins: Bins, lookup: Lookup | None) -> dict[str, Array | None]:
+def split_terms(shape: BinnedTree, model: Model, bins: Bins, lookup: Lookup | None) -> dict[str, Array | None]:
     """The fields of `Trees` that say where rows go, from the same in terms of bins."""
     edges = bins.edges if lookup is None else lookup.edges
     numeric, categories = shape.gain > 0, shape.categories

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._arithmetic import across, floats, hashing
-from hessboost_jax._arithmetic.pytrees import Replaceable, pytree
 from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._model.model import Model
+from hessboost_jax._numerics import collectives, floats, hashing
+from hessboost_jax._numerics.pytrees import Replaceable, pytree
 from hessboost_jax._sharding.part import Part, total_rows
-from hessboost_jax._trees.model import Model
 from pallas_kernels.forest.xla import take
 
 UNKNOWN = np.uint32(0)
@@ -77,7 +77,7 @@ def _share(words: Array, ids: Array, counted: Array) -> Array:
 
 
 def _with_bins(share: Array, data: Dataset) -> Array:
-    total = across.total(share, data.axis)
+    total = collectives.psum(share, data.axis)
     for seed, table in enumerate(jax.tree.leaves(data.bins), 1):
         total += _of_table(table, seed)
     return total | np.uint32(1)

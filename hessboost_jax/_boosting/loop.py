@@ -9,17 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._arithmetic.pytrees import is_traced
-from hessboost_jax._boosting import schedules, spread, validation
+from hessboost_jax._boosting import data_parallel, schedules, validation
 from hessboost_jax._boosting.start import MAX_ROUNDS
 from hessboost_jax._boosting.state import State
-from hessboost_jax._boosting.step import admit, boost, check_step, note_faults, task_of, track_model
+from hessboost_jax._boosting.step import (
+    boost,
+    check_data_on_device,
+    check_step,
+    objective_of,
+    record_status,
+    track_model,
+)
 from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives.metrics import normalise_metrics, resolve_metrics
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._sharding.sharded import Sharded
-from pallas_kernels.portable import plain_on_metal
+from pallas_kernels.runtime.metal import metal_safe
 
 
 class Progress(NamedTuple):
@@ -66,7 +73,7 @@ def train(
     Returns:
         The state, and `history[name][metric]`: float32[num_rounds], with NaN after a stop.
     """
-    team = spread.team("train", data)
+    team = data_parallel.team("train", data)
     with team.checking():
         check_step(state, data, hyper)
         num_rounds = checks.whole("num_rounds", num_rounds, 0, MAX_ROUNDS)
@@ -89,7 +96,7 @@ def train(
         patience=patience,
         schedule=tables,
     )
-    state = spread.placed(state, data)
+    state = data_parallel.placed(state, data)
     end = run(state, data, hyper, tuple(sets.values()), None, tables, patience, None, num_rounds, metrics)
     return end.state, dict(zip(sets, end.scores, strict=True))
 
@@ -138,19 +145,21 @@ def run(
         def on_shard(state: State, part: Dataset, sets: Any, sums: Any, hyper: Hyper, *rest: Any) -> Progress:
             return run(state, part, hyper, sets, sums, *rest, turns, metrics, watched)
 
-        state, sums, rest = spread.rounds(on_shard, spread.placed(state, data), data, sets, sums, *settings)
+        state, sums, rest = data_parallel.rounds(
+            on_shard, data_parallel.placed(state, data), data, sets, sums, *settings
+        )
         return Progress(state, sums, *rest)
-    task = task_of(state, data)
+    task = objective_of(state, data)
     # Only fit gives a limit. It makes many short calls, on rows that no caller can reach.
-    state = admit(state, data, task, every_row=limit is None)
+    state = check_data_on_device(state, data, task, every_row=limit is None)
     for rows in sets:
-        state = note_faults(state, validation.set_faults(state, data, rows))
+        state = record_status(state, validation.set_faults(state, data, rows))
     if patience is not None:
         state = validation.begin_watch(state)
         watched = validation.watched_set(data, sets) if watched is None else watched
 
     columns = data.bins.layout.packing.by_column(data.words)
-    record = functools.partial(plain_on_metal, lambda curve, at, score: curve.at[at].set(score))
+    record = functools.partial(metal_safe, lambda curve, at, score: curve.at[at].set(score))
 
     def turn(number: Array, progress: Progress) -> Progress:
         before, now = progress.state, schedules.at_turn(hyper, tables, number)
@@ -166,7 +175,7 @@ def run(
             loss = jnp.float32("nan")
             for place, ((_, higher, value), *_) in enumerate(results):
                 loss = jnp.where(added & (watched == place), -value if higher else value, loss)
-            state = validation.watch(state, before.best, loss, patience)
+            state = validation.update_best(state, before.best, loss, patience)
         return Progress(state, sums, scores, jnp.maximum(progress.coarseness, jnp.where(added, info.coarseness, 0)))
 
     def goes_on(carry: tuple[Array, Progress]) -> Array:
@@ -187,5 +196,5 @@ def run(
         progress = lax.fori_loop(np.int32(0), np.int32(turns), turn, progress)
     else:
         progress = lax.while_loop(goes_on, lambda carry: (carry[0] + 1, turn(*carry)), (jnp.int32(0), progress))[1]
-    end = progress.state if patience is None else validation.rewind(progress.state, progress.state.stopped)
+    end = progress.state if patience is None else validation.restore_best(progress.state, progress.state.stopped)
     return progress._replace(state=track_model(state, end))

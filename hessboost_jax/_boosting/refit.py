@@ -9,27 +9,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._arithmetic import floats
-from hessboost_jax._arithmetic.pytrees import is_traced, off_mesh
 from hessboost_jax._boosting import schedules
-from hessboost_jax._boosting.fit import with_classes
 from hessboost_jax._boosting.start import check_signs, refuse_other_model
 from hessboost_jax._boosting.status import data_faults, unusable_rows
-from hessboost_jax._data import columns
+from hessboost_jax._data import row_arrays
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._data.inputs import check_features, prepare
 from hessboost_jax._data.schema import device_keys
 from hessboost_jax._data.sparse import Sparse
-from hessboost_jax._objectives.resolve import check_labels, resolve_task
+from hessboost_jax._fit.fit import with_classes
+from hessboost_jax._grower import leaf_values
+from hessboost_jax._grower.overshoot import stop_at_minimum
+from hessboost_jax._model import traversal
+from hessboost_jax._model.model import Model, Trees, check_single
+from hessboost_jax._model.predict import leaf_index
+from hessboost_jax._numerics import floats
+from hessboost_jax._numerics.pytrees import is_traced, off_mesh
+from hessboost_jax._objectives.resolve import check_labels, resolve_objective
 from hessboost_jax._objectives.smooth import flush, mul, weighted_quantiles
-from hessboost_jax._objectives.task import Task, row_weights, with_offset
+from hessboost_jax._objectives.task import ResolvedObjective, row_weights, with_offset
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import RANGES, Hyper, on_device
-from hessboost_jax._trees import leaf_fit, walk
-from hessboost_jax._trees.model import Model, Trees, check_single
-from hessboost_jax._trees.overshoot import stop_at_minimum
-from hessboost_jax._trees.predict import leaf_index
 
 _MANY_FEATURES = 64
 
@@ -74,10 +75,10 @@ def refit(
     model, x = off_mesh(model), off_mesh(check_features(model.schema, X))
     # The objectives read only the labels' side of a data set, so this one has no bins.
     fields: dict[str, Any] = dict.fromkeys(("bins", "y", "weight", "offset", "margin", "queries"))
-    data = Dataset(**fields, words=jnp.zeros((columns.count_rows(x), 0), jnp.int32), fingerprint=jnp.uint32(1))
+    data = Dataset(**fields, words=jnp.zeros((row_arrays.count_rows(x), 0), jnp.int32), fingerprint=jnp.uint32(1))
     data = data.replace(y=y, weight=weight, group=group, offset=offset)
     config = with_classes(config, data, model)
-    task = resolve_task(config, data)
+    task = resolve_objective(config, data)
     check_labels(task, data)
     refuse_other_model(model, config, task.head, model.max_rounds)
     tables = schedules.tabulate(schedules.check_schedule(schedule), jnp.int32(0), max(model.max_rounds, 1))
@@ -99,7 +100,7 @@ def _settings(hyper: Hyper) -> tuple[Hyper, Array]:
     return result.replace(**real), in_range
 
 
-def _without_junk(model: Model, task: Task, data: Dataset, hyper: Hyper) -> Dataset:
+def _without_junk(model: Model, task: ResolvedObjective, data: Dataset, hyper: Hyper) -> Dataset:
     """`data` with a copy of a row that counts over each row of weight 0 whose labels or offset cannot be used.
 
     The other rows of weight 0 stay, as the derivative in their weight is wanted.
@@ -123,7 +124,14 @@ def _rate(model: Model, hyper: Hyper) -> Array:
 
 
 def _round_values(
-    model: Model, config: Config, task: Task, data: Dataset, hyper: Hyper, trees: Trees, leaf: Array, sums: Array
+    model: Model,
+    config: Config,
+    task: ResolvedObjective,
+    data: Dataset,
+    hyper: Hyper,
+    trees: Trees,
+    leaf: Array,
+    sums: Array,
 ) -> Array:
     """One round's leaves [trees, leaves, values] before the learning rate, given the margins `sums` before it."""
     head, weight, (_, count, size, width) = task.head, row_weights(data), model.leaves.shape
@@ -136,21 +144,21 @@ def _round_values(
         renewed = weighted_quantiles(residuals, weight, jnp.broadcast_to(leaf, sums.shape), size, task.leaf_quantiles)
         renewed = renewed.reshape(count, width, size).swapaxes(1, 2)
 
-    signs, limit = tuple(config.monotone_constraints or ()), leaf_fit.step_limit(hyper)
+    signs, limit = tuple(config.monotone_constraints or ()), leaf_values.step_limit(hyper)
 
     def tree_values(tree: Trees, leaf: Array, terms: Array, values: Array | None) -> tuple[Array, Array, Array]:
         """The leaves' totals, and their values without and with the monotone constraints."""
-        totals = leaf_fit.leaf_totals(terms, leaf, size)
+        totals = leaf_values.leaf_totals(terms, leaf, size)
         if values is None:
-            extra = jnp.where(leaf_fit.after_sort(model, tree, hyper.max_cat_to_onehot), hyper.cat_l2, 0)
-            values = leaf_fit.newton_steps(totals, flush(hyper.reg_lambda + extra)[:, None], hyper.reg_alpha)
+            extra = jnp.where(leaf_values.after_sort(model, tree, hyper.max_cat_to_onehot), hyper.cat_l2, 0)
+            values = leaf_values.newton_steps(totals, flush(hyper.reg_lambda + extra)[:, None], hyper.reg_alpha)
         free = jnp.clip(values, -limit, limit)
         if not any(signs):
             return totals, free, free
         if task.leaf_quantiles is not None:
-            return totals, free, leaf_fit.hold_quantiles(tree, signs, free, totals[:, 1:])
-        steps = functools.partial(leaf_fit.newton_steps, reg_lambda=hyper.reg_lambda, reg_alpha=hyper.reg_alpha)
-        return totals, free, jnp.clip(values, *leaf_fit.monotone_bounds(tree, signs, totals, steps, limit))
+            return totals, free, leaf_values.hold_quantiles(tree, signs, free, totals[:, 1:])
+        steps = functools.partial(leaf_values.newton_steps, reg_lambda=hyper.reg_lambda, reg_alpha=hyper.reg_alpha)
+        return totals, free, jnp.clip(values, *leaf_values.monotone_bounds(tree, signs, totals, steps, limit))
 
     totals, free, values = jax.vmap(tree_values)(trees, leaf, terms, renewed)
     if (link := task.log_link(hyper)) is None:
@@ -169,11 +177,11 @@ def _refit(
     tables: dict[str, Any],
 ) -> Model:
     """It takes the prepared features `x`, or else the leaves [rounds, trees, rows] that they have `reached`."""
-    task = resolve_task(config, data)
+    task = resolve_objective(config, data)
     sound = data_faults(task, data) == 0
     if x is not None:
         values, trusted = device_keys(model.schema, lax.stop_gradient(x))
-        reader = walk.read_features(model, values)
+        reader = traversal.read_features(model, values)
         sound &= trusted is None or trusted.all()
     data = _without_junk(model, task, data, schedules.at_turn(hyper, tables, jnp.int32(0)))
     old = floats.from_bits(model.base)
@@ -187,12 +195,12 @@ def _refit(
         number, trees = round_
         used, last = number < model.num_rounds, jnp.maximum(model.num_rounds - 1, 0)
         now, in_range = _settings(schedules.at_turn(hyper, tables, jnp.minimum(number, last)))
-        leaf = walk.round_leaves(trees, reader) if reached is None else reached[number]
+        leaf = traversal.round_leaves(trees, reader) if reached is None else reached[number]
         rate = _rate(model, now)
         real = jnp.arange(model.leaves.shape[2], dtype=jnp.int32)[None, :, None] < trees.num_leaves[:, None, None]
         values = jnp.where(real, mul(_round_values(model, config, task, data, now, trees, leaf, sums), rate), 0)
         if not model.averaged:
-            sums += walk.leaf_values(values, leaf)
+            sums += traversal.leaf_values(values, leaf)
         values = flush(values + jnp.where(real & (model.averaged | (number == 0)), shift, 0))
         return sums, (values, jnp.where(used, floats.to_bits(rate), 0), in_range)
 

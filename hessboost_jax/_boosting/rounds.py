@@ -7,25 +7,25 @@ import jax.numpy as jnp
 from jax import Array
 
 from hessboost_jax import portable
-from hessboost_jax._arithmetic import across, floats, hashing, keys
-from hessboost_jax._arithmetic.hashing import Stream
-from hessboost_jax._arithmetic.selection import weighted_quantiles
 from hessboost_jax._boosting import binned
 from hessboost_jax._boosting.sampling import round_seed, sample_rows
 from hessboost_jax._boosting.state import State
 from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._grower.gain import leaf_value
+from hessboost_jax._grower.grower import GrownTree, TreeInputs, grow
+from hessboost_jax._grower.leaf_values import hold_quantiles, step_limit
+from hessboost_jax._grower.overshoot import stop_at_minimum
+from hessboost_jax._grower.plan import Plan, tree_params
+from hessboost_jax._grower.quantise import Precision, Quantised, quantise
+from hessboost_jax._grower.waves import BinnedRows
+from hessboost_jax._model.model import Trees
+from hessboost_jax._numerics import collectives, floats, hashing, keys
+from hessboost_jax._numerics.hashing import Stream
+from hessboost_jax._numerics.selection import weighted_quantiles
 from hessboost_jax._objectives.task import LogLink
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._sharding.part import is_weighted, total_rows
-from hessboost_jax._trees.gain import leaf_value
-from hessboost_jax._trees.grower import Grown, Seedling, grow
-from hessboost_jax._trees.leaf_fit import hold_quantiles, step_limit
-from hessboost_jax._trees.model import Trees
-from hessboost_jax._trees.overshoot import stop_at_minimum
-from hessboost_jax._trees.plan import Plan, limits_for
-from hessboost_jax._trees.quantise import Precision, Quantised, quantise
-from hessboost_jax._trees.waves import Binned
-from pallas_kernels.dispatch import over_members
+from pallas_kernels.runtime.dispatch import over_members
 
 
 class Gradients(NamedTuple):
@@ -66,24 +66,24 @@ def _plan(state: State, data: Dataset, constant_hessian: bool) -> Plan:
     return Plan(config, data.bins.layout, precision, state.model.leaves.shape[3], axis=data.axis)
 
 
-def _seedling(
+def _tree_inputs(
     plan: Plan, state: State, data: Dataset, hyper: Hyper, active: Array, tree: Array, grad: Array, hess: Array
-) -> tuple[Seedling, Quantised]:
+) -> tuple[TreeInputs, Quantised]:
     outputs = tree * plan.outputs + jnp.arange(plan.outputs, dtype=jnp.int32)
     draws = hashing.draw(hashing.draw(round_seed(state, Stream.ROUNDING), outputs)[:, None], data.row_ids[None])
-    count = across.total(active.sum(dtype=jnp.int32), data.axis)
+    count = collectives.psum(active.sum(dtype=jnp.int32), data.axis)
     integers = quantise(grad, hess, count, draws, plan.precision, data.axis)
     powers = integers.powers
     if not plan.config.renew_leaves:
         units = (integers.grad_unit, integers.hess_unit)
         grad, hess = (unit.value(integers.values[..., k]) for k, unit in enumerate(units))
         powers = jnp.broadcast_to(jnp.stack([unit.power for unit in units]) + 2, powers.shape)
-    limits = limits_for(plan, hyper, integers, hashing.draw(round_seed(state, Stream.TREE_COLUMNS), tree))
-    return Seedling(integers.values, active & integers.finite, grad, hess, powers, limits), integers
+    params = tree_params(plan, hyper, integers, hashing.draw(round_seed(state, Stream.TREE_COLUMNS), tree))
+    return TreeInputs(integers.values, active & integers.finite, grad, hess, powers, params), integers
 
 
 def _finish_tree(
-    plan: Plan, hyper: Hyper, grown: Grown, integers: Quantised, values: Array | None
+    plan: Plan, hyper: Hyper, grown: GrownTree, integers: Quantised, values: Array | None
 ) -> tuple[Array, ...]:
     """One tree's leaf values [leaves, values] without and with its monotone bounds, its gains and its leaf Hessians.
 
@@ -115,11 +115,11 @@ def fit_round(
         grad, hess, weight = floats.mul(grad, factor[None]), floats.mul(hess, factor[None]), floats.mul(weight, factor)
     active &= enabled
     grad, hess = (jnp.where(active[None], x, 0).reshape(count, plan.outputs, -1) for x in (grad, hess))
-    seedlings, integers = over_members(lambda *own: _seedling(plan, state, data, hyper, active, *own))(
+    inputs, integers = over_members(lambda *own: _tree_inputs(plan, state, data, hyper, active, *own))(
         jnp.arange(count, dtype=jnp.int32), grad, hess
     )
     levels = None if data.bins.levels is None else (data.bins.levels != keys.BEYOND).sum(1, jnp.int32)
-    grown = grow(plan, Binned(data.words, columns, levels), seedlings)
+    grown = grow(plan, BinnedRows(data.words, columns, levels), inputs)
 
     renewed = None
     if gradients.residuals is not None:

@@ -5,14 +5,14 @@ import numpy as np
 from jax import Array, lax
 
 from hessboost_jax import portable
-from hessboost_jax._arithmetic import across, floats, hashing, keys
-from hessboost_jax._arithmetic.hashing import Stream
-from hessboost_jax._arithmetic.selection import select_keys
 from hessboost_jax._boosting.state import State
 from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._model.traversal import rounds_between
+from hessboost_jax._numerics import collectives, floats, hashing, keys
+from hessboost_jax._numerics.hashing import Stream
+from hessboost_jax._numerics.selection import select_keys
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._sharding.part import query_ids
-from hessboost_jax._trees.walk import rounds_between
 
 
 def round_seed(state: State, stream: Stream, number: Array | None = None) -> Array:
@@ -33,7 +33,7 @@ def sample_rows(state: State, data: Dataset, hyper: Hyper, grad: Array, hess: Ar
 def _goss(state: State, data: Dataset, hyper: Hyper, counted: Array, size: Array) -> tuple[Array, Array]:
     """Keeps the largest rows and a draw of the rest. As in LightGBM, the first 1 / learning_rate rounds keep all."""
     rank = ~keys.to_keys(jnp.where(size == size, size, np.float32("inf")))
-    count = across.total(counted.sum(dtype=jnp.int32), data.axis)
+    count = collectives.psum(counted.sum(dtype=jnp.int32), data.axis)
     wanted = jnp.maximum(floats.mul(count, hyper.top_rate).astype(jnp.int32), 1)
     last = select_keys(rank, counted.astype(jnp.int32), jnp.zeros_like(rank), 1, wanted[None], data.axis)[0][0]
     kept = (rank <= last) | (floats.as_float(state.round) < jnp.floor(floats.div(1, hyper.learning_rate)))

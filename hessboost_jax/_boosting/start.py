@@ -8,21 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from hessboost_jax._arithmetic import floats, hashing
-from hessboost_jax._arithmetic.pytrees import is_traced, off_mesh
-from hessboost_jax._boosting import binned, checksums, spread
+from hessboost_jax._boosting import binned, checksums, data_parallel
 from hessboost_jax._boosting.state import UNWATCHED, Best, State, check
 from hessboost_jax._boosting.status import MESSAGES, Fault, data_faults, flag, refuse_derivatives
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._data.schema import Schema
-from hessboost_jax._objectives.links import Head
-from hessboost_jax._objectives.resolve import check_labels, resolve_task
+from hessboost_jax._model import traversal
+from hessboost_jax._model.merge import Lookup, adopt, lacks_levels
+from hessboost_jax._model.model import Model, check_single, empty_model, map_rounds
+from hessboost_jax._numerics import floats, hashing
+from hessboost_jax._numerics.pytrees import is_traced, off_mesh
+from hessboost_jax._objectives.links import OutputSpec
+from hessboost_jax._objectives.resolve import check_labels, resolve_objective
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._sharding.sharded import Sharded, checkable, checked_margin, into_slots, stored
-from hessboost_jax._trees import walk
-from hessboost_jax._trees.merge import Lookup, adopt, lacks_levels
-from hessboost_jax._trees.model import Model, check_single, empty_model, map_rounds
 
 MAX_ROUNDS = 1 << 24
 
@@ -42,11 +42,11 @@ def init(
             bins.
     """
     check_data("data", data)
-    team = spread.team("init", data)
+    team = data_parallel.team("init", data)
     with team.checking():
         checks.instance("config", config, Config)
         max_rounds = checks.whole("max_rounds", max_rounds, 1, MAX_ROUNDS)
-        task = resolve_task(config, stored(data))
+        task = resolve_objective(config, stored(data))
         check_labels(task, checkable(data))
         _refuse_unsuited(config, data)
         seed = hashing.seed_from_key(key)
@@ -62,7 +62,9 @@ def init(
         state = _begin(seed, config, data, max_rounds)
     else:
         model, lookup = adopt(model if isinstance(data, Sharded) else off_mesh(model), data.bins)
-        state = _go_on(seed, config, data, max_rounds, model.replace(head=task.head), lookup, into_slots(data, margin))
+        state = _warm_start(
+            seed, config, data, max_rounds, model.replace(head=task.head), lookup, into_slots(data, margin)
+        )
         if not is_traced(state.status) and state.status & int(Fault.NO_MARGIN):
             raise ValueError(f"Cannot go on: {MESSAGES[Fault.NO_MARGIN]}.")
     if team.joint and not is_traced(state.status):
@@ -78,7 +80,7 @@ def check_data(name: str, data: Dataset) -> None:
         raise ValueError(f"{name} is a stack of data sets with leading shape {words.shape[:-2]}; use jax.vmap.")
 
 
-def check_margin(name: str, margin: Array, head: Head) -> None:
+def check_margin(name: str, margin: Array, head: OutputSpec) -> None:
     """Raises unless `margin` has the shape of raw predictions."""
     if margin.shape != head.shape(len(margin)):
         raise ValueError(f"{name} must have shape {head.shape(len(margin))}; got {margin.shape}.")
@@ -108,12 +110,12 @@ def _refuse_unsuited(config: Config, data: Dataset) -> None:
         )
 
 
-def _round_shape(config: Config, head: Head) -> tuple[int, int]:
+def _round_shape(config: Config, head: OutputSpec) -> tuple[int, int]:
     """Trees in a round, and values in a leaf."""
     return (1, head.outputs) if config.vector_leaves else (head.outputs, 1)
 
 
-def refuse_other_model(model: Model, config: Config, head: Head, max_rounds: int) -> None:
+def refuse_other_model(model: Model, config: Config, head: OutputSpec, max_rounds: int) -> None:
     """Raises unless `model` has the outputs, the link and the kind of trees that these settings make."""
     check_single(model)
     old = model.head
@@ -158,9 +160,11 @@ def _new_state(
 @functools.partial(jax.jit, static_argnums=3)
 def _begin(seed: Array, config: Config, data: Dataset, max_rounds: int) -> State:
     if isinstance(data, Sharded):
-        return spread.begin(lambda part, _, seed: _begin(seed, config, part, max_rounds), config, data, None, seed)
+        return data_parallel.begin(
+            lambda part, _, seed: _begin(seed, config, part, max_rounds), config, data, None, seed
+        )
     data = refuse_derivatives(data)
-    task = resolve_task(config, data)
+    task = resolve_objective(config, data)
     base = floats.flush(task.start(data) if config.boost_from_average else jnp.zeros(task.head.outputs))
     status, finite = data_faults(task, data), jnp.isfinite(base).all()
     status |= flag(Fault.NOT_FINITE, (status == 0) & ~finite)
@@ -168,7 +172,7 @@ def _begin(seed: Array, config: Config, data: Dataset, max_rounds: int) -> State
     shape = (max_rounds, trees, config.leaf_limit, values)
     base = jnp.where(finite, base, 0)
     model = empty_model(data.bins.schema, task.head, base, data.bins.levels, shape, config.boosting == "rf")
-    sums = walk.start_sums(model, data.num_rows)
+    sums = traversal.start_sums(model, data.num_rows)
     origin = sums if config.boosting == "dart" else None
     return _new_state(seed, config, data, model, sums, status, first_walkable=jnp.int32(0), origin=origin, lookup=None)
 
@@ -186,16 +190,16 @@ def _with_room(model: Model, rounds: int, leaves: int) -> Model:
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _go_on(
+def _warm_start(
     seed: Array, config: Config, data: Dataset, max_rounds: int, model: Model, lookup: Lookup, margin: Array | None
 ) -> State:
     if isinstance(data, Sharded):
 
         def on_shard(part: Dataset, margin: Array | None, seed: Array, model: Model, lookup: Lookup) -> State:
-            return _go_on(seed, config, part, max_rounds, model, lookup, margin)
+            return _warm_start(seed, config, part, max_rounds, model, lookup, margin)
 
-        return spread.begin(on_shard, config, data, margin, seed, model, lookup)
-    status = data_faults(resolve_task(config, data), data) | flag(Fault.FULL, model.num_rounds > max_rounds)
+        return data_parallel.begin(on_shard, config, data, margin, seed, model, lookup)
+    status = data_faults(resolve_objective(config, data), data) | flag(Fault.FULL, model.num_rounds > max_rounds)
     model, margin = refuse_derivatives((_with_room(model, max_rounds, config.leaf_limit), margin))
     began_from = _hash(model)
     first = jnp.where(binned.is_walkable(model, data.bins, lookup), 0, model.num_rounds)
@@ -203,7 +207,7 @@ def _go_on(
     if margin is not None and config.boosting == "gbdt":
         sums = floats.flush(model.head.by_output(margin))
     else:
-        rounds = walk.rounds_between(model, first, max_rounds)
+        rounds = traversal.rounds_between(model, first, max_rounds)
         sums = binned.add_marked(model, binned.read_bins(data, lookup), origin, rounds)
     status |= flag(Fault.NO_MARGIN, (first > 0) & (margin is None))
     status |= flag(Fault.LEVELS_FULL, lacks_levels(lookup, data.bins))
@@ -214,7 +218,7 @@ def _go_on(
 
 def _hash(model: Model) -> Array:
     """uint32, of the rounds in use whatever the capacity. Checkpoints hold it, so it is part of their format."""
-    trees, used = model.trees, walk.rounds_between(model, 0, model.max_rounds)
+    trees, used = model.trees, traversal.rounds_between(model, 0, model.max_rounds)
     parts = (floats.to_bits(model.leaves), trees.feature, trees.threshold, trees.missing_left)
     total = hashing.draw(model.base.astype(jnp.uint32), jnp.arange(len(model.base))).sum(dtype=jnp.uint32)
     for part in parts:

@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from hessboost_jax._arithmetic.pytrees import Replaceable, is_traced, pytree, static
 from hessboost_jax._boosting.checksums import UNKNOWN, Checksums, of_model
 from hessboost_jax._boosting.status import MESSAGES, Fault, describe
+from hessboost_jax._model.merge import Lookup
+from hessboost_jax._model.model import Model
+from hessboost_jax._model.traversal import finish_sums
+from hessboost_jax._numerics.pytrees import Replaceable, is_traced, pytree, static
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._sharding.placement import Placement, to_rows
-from hessboost_jax._trees.merge import Lookup
-from hessboost_jax._trees.model import Model
-from hessboost_jax._trees.walk import finish_sums
 
 UNWATCHED = np.int32(-1)
 _MEMBERS_NAMED = 8

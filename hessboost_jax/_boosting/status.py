@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from hessboost_jax._arithmetic import across, floats
-from hessboost_jax._arithmetic.pytrees import is_traced
 from hessboost_jax._data.dataset import Dataset
-from hessboost_jax._objectives.task import Task
+from hessboost_jax._numerics import collectives, floats
+from hessboost_jax._numerics.pytrees import is_traced
+from hessboost_jax._objectives.task import ResolvedObjective
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
 
@@ -70,18 +70,18 @@ def describe(status: int) -> str:
     return "; ".join(message for fault, message in MESSAGES.items() if status & fault)
 
 
-def data_faults(task: Task | None, data: Dataset) -> Array:
+def data_faults(task: ResolvedObjective | None, data: Dataset) -> Array:
     """The faults of a data set's values. Without a task, its labels and offsets are not read."""
     faults, counted = flag(Fault.OTHER_BINS, data.fingerprint == 0), data.row_weights > 0
     if data.weight is not None:
-        usable = across.everywhere(((data.row_weights >= 0) & jnp.isfinite(data.weight)).all(), data.axis)
-        faults |= flag(Fault.WEIGHTS, ~usable | ~across.anywhere(counted.any(), data.axis))
+        usable = collectives.pall(((data.row_weights >= 0) & jnp.isfinite(data.weight)).all(), data.axis)
+        faults |= flag(Fault.WEIGHTS, ~usable | ~collectives.pany(counted.any(), data.axis))
     if task is None:
         return faults
-    return faults | flag(Fault.LABELS, across.anywhere((unusable_rows(task, data) & counted).any(), data.axis))
+    return faults | flag(Fault.LABELS, collectives.pany((unusable_rows(task, data) & counted).any(), data.axis))
 
 
-def unusable_rows(task: Task, data: Dataset, *others: Array) -> Array:
+def unusable_rows(task: ResolvedObjective, data: Dataset, *others: Array) -> Array:
     """bool[rows]: where a label does not suit the task, or a label, an offset or one of `others` is not finite."""
     good = [jnp.isfinite(array) for array in jax.tree.leaves((data.y, data.offset, others))]
     if task.good_labels is not None:

@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hessboost_jax._arithmetic import floats
-from hessboost_jax._arithmetic.pytrees import pytree
-from hessboost_jax._boosting import binned, checksums, spread, status
+from hessboost_jax._boosting import binned, checksums, data_parallel, status
 from hessboost_jax._boosting.rounds import Gradients, fit_round
 from hessboost_jax._boosting.sampling import drop_rounds
 from hessboost_jax._boosting.start import check_data, check_margin
@@ -17,14 +15,16 @@ from hessboost_jax._boosting.state import UNWATCHED, State
 from hessboost_jax._boosting.status import Fault, flag
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._data.schema import narrow, numeric_array
-from hessboost_jax._objectives.resolve import resolve_task
-from hessboost_jax._objectives.task import Task, usable_hessian, with_offset
+from hessboost_jax._model import traversal
+from hessboost_jax._model.model import Model
+from hessboost_jax._numerics import floats
+from hessboost_jax._numerics.pytrees import pytree
+from hessboost_jax._objectives.resolve import resolve_objective
+from hessboost_jax._objectives.task import ResolvedObjective, usable_hessian, with_offset
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.hyper import Hyper, on_device
 from hessboost_jax._sharding.sharded import Sharded, given_rows, into_slots
-from hessboost_jax._trees import walk
-from hessboost_jax._trees.model import Model
-from pallas_kernels.portable import plain_on_metal
+from pallas_kernels.runtime.metal import metal_safe
 
 
 @pytree
@@ -56,7 +56,7 @@ class Info:
 def train_step(state: State, data: Dataset, hyper: Hyper) -> tuple[State, Info]:
     """Adds one round, on the gradients of the objective. It is pure, and can be jitted, scanned and mapped."""
     check_step(state, data, hyper)
-    return _train_step(spread.placed(state, data), data, hyper)
+    return _train_step(data_parallel.placed(state, data), data, hyper)
 
 
 def update(state: State, data: Dataset, hyper: Hyper, grad: Any, hess: Any) -> tuple[State, Info]:
@@ -80,7 +80,7 @@ def update(state: State, data: Dataset, hyper: Hyper, grad: Any, hess: Any) -> t
         pair.append(narrow(numeric_array(name, value)))
         if pair[-1].shape != shape:
             raise ValueError(f"{name} must have the shape of state.margin, {shape}; got {pair[-1].shape}.")
-    return _update(spread.placed(state, data), data, hyper, *(into_slots(data, each) for each in pair))
+    return _update(data_parallel.placed(state, data), data, hyper, *(into_slots(data, each) for each in pair))
 
 
 def check_step(state: State, data: Dataset, hyper: Hyper) -> None:
@@ -103,9 +103,9 @@ def check_step(state: State, data: Dataset, hyper: Hyper) -> None:
     status.refuse_conflicts(state.config, hyper)
 
 
-def task_of(state: State, data: Dataset) -> Task:
+def objective_of(state: State, data: Dataset) -> ResolvedObjective:
     """The state's objective, once the labels have the shape that it began with."""
-    task = resolve_task(state.config, data)
+    task = resolve_objective(state.config, data)
     if task.head.shape(data.num_rows) != state.model.head.shape(data.num_rows):
         raise ValueError(
             f"The labels need margins of shape {task.head.shape(data.num_rows)}, but the model gives "
@@ -116,12 +116,14 @@ def task_of(state: State, data: Dataset) -> Task:
     return task
 
 
-def note_faults(state: State, faults: Array) -> State:
+def record_status(state: State, faults: Array) -> State:
     """`state` with these faults, unless it has earlier ones."""
     return state.replace(status=jnp.where(state.status == 0, faults, state.status))
 
 
-def admit(state: State, data: Dataset, task: Task | None, *, every_row: bool = False) -> State:
+def check_data_on_device(
+    state: State, data: Dataset, task: ResolvedObjective | None, *, every_row: bool = False
+) -> State:
     """`state` with the faults of its model, and of the data that it is about to be given.
 
     Reading `every_row` would slow a single round, so by default only a sample of the binned rows is compared.
@@ -131,7 +133,7 @@ def admit(state: State, data: Dataset, task: Task | None, *, every_row: bool = F
     known = jnp.where((known == checksums.UNKNOWN) & same_source, found, known)
     faults = status.data_faults(task, data) | flag(Fault.OTHER_ROWS, ~same_source | (found != known))
     faults |= flag(Fault.OTHER_MODEL, checksums.of_model(state.model) != state.checksums.model)
-    return note_faults(state, faults).replace(checksums=state.checksums.replace(**{name: known}))
+    return record_status(state, faults).replace(checksums=state.checksums.replace(**{name: known}))
 
 
 def track_model(before: State, after: State) -> State:
@@ -143,17 +145,17 @@ def track_model(before: State, after: State) -> State:
 @jax.jit
 def _train_step(state: State, data: Dataset, hyper: Hyper) -> tuple[State, Info]:
     if isinstance(data, Sharded):
-        return spread.step(_train_step, state, data, hyper)
-    task = task_of(state, data)
-    new, info = boost(admit(state, data, task), data, hyper, task)
+        return data_parallel.step(_train_step, state, data, hyper)
+    task = objective_of(state, data)
+    new, info = boost(check_data_on_device(state, data, task), data, hyper, task)
     return track_model(state, new), info
 
 
 @jax.jit
 def _update(state: State, data: Dataset, hyper: Hyper, grad: Array, hess: Array) -> tuple[State, Info]:
     if isinstance(data, Sharded):
-        return spread.step(_update, state, data, hyper, grad, hess)
-    state, hyper, enabled = _prepare(admit(state, data, None), hyper, True)
+        return data_parallel.step(_update, state, data, hyper, grad, hess)
+    state, hyper, enabled = _prepare(check_data_on_device(state, data, None), hyper, True)
     head = state.model.head
     new, info = _add_round(
         state, data, hyper, Gradients(head.by_output(grad), head.by_output(usable_hessian(grad, hess))), enabled, None
@@ -165,14 +167,19 @@ def _prepare(state: State, hyper: Hyper, wanted: Array | bool) -> tuple[State, H
     """The state with any new faults, the settings on the device, and whether the round goes ahead."""
     hyper, in_range = on_device(status.refuse_derivatives(hyper))
     faults = flag(Fault.SETTING, ~in_range | status.has_conflict(state.config, hyper))
-    state = note_faults(state, (faults | flag(Fault.FULL, state.round >= state.model.max_rounds)) * wanted)
+    state = record_status(state, (faults | flag(Fault.FULL, state.round >= state.model.max_rounds)) * wanted)
     return state, hyper, (state.status == 0) & wanted
 
 
 def boost(
-    state: State, data: Dataset, hyper: Hyper, task: Task, wanted: Array | bool = True, columns: Array | None = None
+    state: State,
+    data: Dataset,
+    hyper: Hyper,
+    task: ResolvedObjective,
+    wanted: Array | bool = True,
+    columns: Array | None = None,
 ) -> tuple[State, Info]:
-    """`train_step` on data that `admit` has seen. Unless `wanted`, the state comes back as it is.
+    """`train_step` on data that `check_data_on_device` has seen. Unless `wanted`, the state comes back as it is.
 
     `columns` is the result of `Packing.by_column`, which pays only if several rounds share it.
     """
@@ -203,7 +210,7 @@ def _write(model: Model, entries: Any, taken: Array) -> Model:
         )
         old = lax.dynamic_index_in_dim(buffer, model.num_rounds)
         # Under vmap this is a scatter behind the leading axis.
-        return plain_on_metal(put, buffer, jnp.where(taken, entry, old), model.num_rounds)
+        return metal_safe(put, buffer, jnp.where(taken, entry, old), model.num_rounds)
 
     trees, values, rates = jax.tree.map(write, (model.trees, model.leaves, model.rates), entries)
     return model.replace(trees=trees, leaves=values, rates=rates, num_rounds=model.num_rounds + taken.astype(jnp.int32))
@@ -227,10 +234,10 @@ def _add_round(
     finite = new.integers.finite.all() & jnp.isfinite(values).all()
     taken, number = enabled & finite, state.round
     model = _write(state.model, (new.trees, values, floats.to_bits(rate)), taken)
-    sums = jnp.where(taken, state.sums + walk.leaf_values(values, new.leaf), state.sums)
+    sums = jnp.where(taken, state.sums + traversal.leaf_values(values, new.leaf), state.sums)
     if dropped is not None:
         model, sums = _shrink_dropped(state, data, model, sums, dropped & taken)
-    state = note_faults(state, flag(Fault.NOT_FINITE, enabled & ~finite)).replace(
+    state = record_status(state, flag(Fault.NOT_FINITE, enabled & ~finite)).replace(
         model=model,
         sums=sums,
         stopped=state.stopped & ~taken,
@@ -259,6 +266,6 @@ def _shrink_dropped(state: State, data: Dataset, model: Model, sums: Array, drop
         leaves=floats.mul(model.leaves, factor[:, None, None, None]),
         rates=floats.to_bits(floats.mul(floats.from_bits(model.rates), factor)),
     )
-    rounds = walk.rounds_between(model, state.first_walkable, model.max_rounds) & (count > 0)
+    rounds = traversal.rounds_between(model, state.first_walkable, model.max_rounds) & (count > 0)
     start = jnp.where(count > 0, state.origin, sums)
     return model, binned.add_marked(model, binned.read_bins(data, state.lookup), start, rounds)

@@ -10,21 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from hessboost_jax._arithmetic import floats
-from hessboost_jax._arithmetic.pytrees import is_traced, select
-from hessboost_jax._boosting import binned, checksums, spread
+from hessboost_jax._boosting import binned, checksums, data_parallel
 from hessboost_jax._boosting.start import check_data
 from hessboost_jax._boosting.state import UNWATCHED, Best, State
 from hessboost_jax._boosting.status import MESSAGES, Fault, data_faults, flag
-from hessboost_jax._boosting.step import note_faults, task_of
+from hessboost_jax._boosting.step import objective_of, record_status
 from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._model import traversal
+from hessboost_jax._model.model import map_rounds
+from hessboost_jax._numerics import floats
+from hessboost_jax._numerics.pytrees import is_traced, select
 from hessboost_jax._objectives.metrics import resolve_metrics
 from hessboost_jax._objectives.task import with_offset
 from hessboost_jax._settings.hyper import Hyper, on_device
 from hessboost_jax._sharding.part import all_rows, total_rows
 from hessboost_jax._sharding.sharded import Sharded, checkable, stored
-from hessboost_jax._trees import walk
-from hessboost_jax._trees.model import map_rounds
 
 
 def check_valid(state: State, data: Dataset, valid: Any, metrics: Any, patience: Any) -> dict[str, Dataset]:
@@ -83,14 +83,14 @@ def _check_set(state: State, data: Dataset, rows: Dataset, metrics: Any) -> None
         raise ValueError("it has a margin, but init was given no model. For a fixed start, use offset.")
     if rows.margin is None and not is_traced(state.first_walkable) and state.first_walkable > 0:
         raise ValueError(f"{MESSAGES[Fault.NO_MARGIN]}.")
-    resolve_metrics(metrics, task_of(state, rows), state.config, rows)
+    resolve_metrics(metrics, objective_of(state, rows), state.config, rows)
 
 
 def set_faults(state: State, data: Dataset, rows: Dataset) -> Array:
     """The same checks on the device. A finite label that does not suit a metric makes its scores NaN."""
     differ = jax.tree.reduce(jnp.logical_or, jax.tree.map(lambda a, b: (a != b).any(), data.bins, rows.bins))
     faults = flag(Fault.OTHER_BINS, differ) | data_faults(
-        dataclasses.replace(task_of(state, rows), good_labels=None), rows
+        dataclasses.replace(objective_of(state, rows), good_labels=None), rows
     )
     return faults | flag(Fault.NO_MARGIN, (state.first_walkable > 0) & (rows.margin is None))
 
@@ -99,10 +99,10 @@ def set_faults(state: State, data: Dataset, rows: Dataset) -> Array:
 def sums_of(state: State, rows: Dataset) -> Array:
     """What `State.sums` would be for these rows."""
     if isinstance(rows, Sharded) or state.placement is not None:
-        return spread.score(sums_of, state, rows)
+        return data_parallel.score(sums_of, state, rows)
     model = state.model
     origin = binned.origin_sums(model, state.first_walkable, rows.margin, rows.num_rows)
-    rounds = walk.rounds_between(model, state.first_walkable, model.max_rounds)
+    rounds = traversal.rounds_between(model, state.first_walkable, model.max_rounds)
     return binned.add_marked(model, binned.read_bins(rows, state.lookup), origin, rounds)
 
 
@@ -116,8 +116,8 @@ def follow(state: State, rows: Dataset, sums: Array, added: Array) -> Array:
 
 def scores_of(state: State, rows: Dataset, sums: Array, hyper: Hyper, metrics: Any) -> list[tuple[str, bool, Array]]:
     """Each metric's name, whether higher is better, and its value."""
-    task, hyper = task_of(state, rows), on_device(hyper)[0]
-    margin = with_offset(task.head, task.head.by_row(walk.finish_sums(state.model, sums, state.round)), rows)
+    task, hyper = objective_of(state, rows), on_device(hyper)[0]
+    margin = with_offset(task.head, task.head.by_row(traversal.finish_sums(state.model, sums, state.round)), rows)
     scorers = resolve_metrics(metrics, task, state.config, rows)
     return [(scorer.name, scorer.higher_is_better, scorer.score(margin, rows, hyper)) for scorer in scorers]
 
@@ -155,18 +155,18 @@ def begin_watch(state: State) -> State:
     return state.replace(best=select(state.best.rounds == UNWATCHED, fresh, state.best))
 
 
-def watch(state: State, best: Best, loss: Array, patience: Array) -> State:
+def update_best(state: State, best: Best, loss: Array, patience: Array) -> State:
     """`state` after a round with this loss, which is NaN if none was added. Of equal rounds the first is the best."""
     best = select(loss < best.score, Best(rounds=state.round, score=loss, sums=state.sums), best)
     ran_out, unscored = state.round - best.rounds >= patience, best.score == np.inf
-    state = note_faults(state, flag(Fault.NO_SCORE, ran_out & unscored))
+    state = record_status(state, flag(Fault.NO_SCORE, ran_out & unscored))
     return state.replace(best=best, stopped=state.stopped | (ran_out & ~unscored))
 
 
 @jax.jit
-def rewind(state: State, wanted: Array | bool = True) -> State:
+def restore_best(state: State, wanted: Array | bool = True) -> State:
     """`state` at its best round, if `wanted`."""
     rounds = jnp.where(wanted, state.best.rounds, state.round)
-    kept = walk.rounds_between(state.model, 0, rounds)
+    kept = traversal.rounds_between(state.model, 0, rounds)
     model = map_rounds(lambda x: jnp.where(kept.reshape(-1, *[1] * (x.ndim - 1)), x, jnp.zeros_like(x)), state.model)
     return state.replace(model=model.replace(num_rounds=rounds), sums=jnp.where(wanted, state.best.sums, state.sums))

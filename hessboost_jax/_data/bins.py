@@ -12,9 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._arithmetic import floats, hashing, keys
-from hessboost_jax._arithmetic.pytrees import is_traced, off_mesh, pytree, static
-from hessboost_jax._data import columns, cuts, rare, text, wide
+from hessboost_jax._data import cuts, rare, row_arrays, text, wide
 from hessboost_jax._data.frames import Frame, as_labels, title
 from hessboost_jax._data.inputs import read_features, sample_columns
 from hessboost_jax._data.layout import Layout, size_for
@@ -30,6 +28,8 @@ from hessboost_jax._data.schema import (
 )
 from hessboost_jax._data.series import Column
 from hessboost_jax._data.sparse import Sparse
+from hessboost_jax._numerics import floats, hashing, keys
+from hessboost_jax._numerics.pytrees import is_traced, off_mesh, pytree, static
 from hessboost_jax._settings import checks
 from hessboost_jax._warnings import warn
 
@@ -99,7 +99,7 @@ def fit_bins(
             for values that the sample missed. Without it, a flag that is set in very few rows may get no bin.
     """
     x, weight = off_mesh(read_features(X)), off_mesh(weight)
-    rows = columns.count_rows(x)
+    rows = row_arrays.count_rows(x)
     if is_traced(x) and jnp.issubdtype(x.dtype, jnp.integer) and not fits_float32(x.dtype):
         raise TypeError(
             f"X is a traced {x.dtype} array, and traced bins are chosen in float32, which merges integers beyond "
@@ -107,7 +107,7 @@ def fit_bins(
         )
     limits = check_limits(rows, max_bins, max_levels, sample_size, rare_values)
     seed = seed if is_traced(seed) else np.uint32(checks.whole("seed", seed, 0, 2**32 - 1))
-    weight = columns.weights(weight, rows)
+    weight = row_arrays.weights(weight, rows)
     schema = given_schema(x, categorical, missing)
     if isinstance(x, Frame | Sparse) and is_traced(weight, seed):
         raise TypeError(

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._arithmetic import floats, hashing, keys
-from hessboost_jax._arithmetic.pytrees import off_mesh, pytree
-from hessboost_jax._data import columns, unseen
+from hessboost_jax._data import row_arrays, unseen
 from hessboost_jax._data.bins import Bins
 from hessboost_jax._data.inputs import check_features, prepare
 from hessboost_jax._data.queries import Queries, find_queries
 from hessboost_jax._data.schema import device_keys, level_numbers
+from hessboost_jax._numerics import floats, hashing, keys
+from hessboost_jax._numerics.pytrees import off_mesh, pytree
 from hessboost_jax._settings import checks
-from pallas_kernels.portable import plain_on_metal
+from pallas_kernels.runtime.metal import metal_safe
 
 _BLOCK_CELLS = 1 << 23
 _REPLACEABLE = ("y", "weight", "offset", "margin", "group")
@@ -73,16 +73,16 @@ class Dataset:
                 f"replace takes {', '.join(_REPLACEABLE)}; got {name!r}.{checks.suggestion(name, _REPLACEABLE)}"
             )
         rows, fields = self.num_rows, vars(self) | {name: off_mesh(value) for name, value in changes.items()}
-        weight = columns.weights(fields["weight"], rows)
-        fields["y"] = columns.labels(fields["y"], rows, weight)
+        weight = row_arrays.weights(fields["weight"], rows)
+        fields["y"] = row_arrays.labels(fields["y"], rows, weight)
         for name in ("offset", "margin"):
             if fields[name] is not None:
-                fields[name] = columns.finite(name, fields[name], rows, weight)
+                fields[name] = row_arrays.finite(name, fields[name], rows, weight)
         if getattr(fields["y"], "ndim", None) == 1:
-            fields["offset"] = columns.flat(fields["offset"])
+            fields["offset"] = row_arrays.flat(fields["offset"])
         if "group" in changes:
             group = fields.pop("group")
-            fields["queries"] = None if group is None else find_queries(columns.query_ids(group), rows)
+            fields["queries"] = None if group is None else find_queries(row_arrays.query_ids(group), rows)
         fields["weight"] = None if weight is None else jnp.asarray(weight)
         return Dataset(**fields)
 
@@ -107,7 +107,7 @@ def dataset(
     """
     checks.instance("bins", bins, Bins)
     x = off_mesh(check_features(bins.schema, X))
-    rows = columns.count_rows(x)
+    rows = row_arrays.count_rows(x)
     # The cheap checks come before the binning, on a data set whose rows are only a shape.
     fields: dict[str, Any] = dict.fromkeys(("y", "weight", "offset", "margin", "queries", "fingerprint"))
     fields |= {"bins": bins, "words": jax.ShapeDtypeStruct((rows, bins.layout.packing.words), jnp.int32)}
@@ -148,7 +148,7 @@ def _bin_block(bins: Bins, x: Array) -> Array:
     binned = jnp.where(values == keys.MISSING, 0, 1 + keys.count_below(bins.edges, feature, values))
     if bins.levels is not None:
         coded = np.array(layout.categorical)
-        binned = plain_on_metal(
+        binned = metal_safe(
             lambda x, new: x.at[:, coded].set(new), binned, level_numbers(bins.levels, values[:, coded])
         )
     return layout.packing.pack(binned[:, layout.features] if layout.packing.wide else binned)

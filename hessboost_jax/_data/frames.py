@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from hessboost_jax._arithmetic import keys
 from hessboost_jax._data import precision, text
 from hessboost_jax._data.schema import Schema, column_keys, narrow
 from hessboost_jax._data.series import KINDS, Column, narwhals, read_series
 from hessboost_jax._extras import require
+from hessboost_jax._numerics import keys
 from hessboost_jax._settings import checks
 
 _NAMES_SHOWN = 5

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hessboost_jax._arithmetic.pytrees import is_traced
 from hessboost_jax._data import precision
 from hessboost_jax._data.frames import Frame, is_frame, read_frame, title
 from hessboost_jax._data.schema import Schema, fits_float32, host_keys, narrow, numeric_array
 from hessboost_jax._data.series import Column
 from hessboost_jax._data.sparse import Sparse, is_sparse, read_sparse
+from hessboost_jax._numerics.pytrees import is_traced
 
 _SAMPLE_CELLS = 1 << 25
 

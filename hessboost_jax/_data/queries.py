@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from hessboost_jax._arithmetic.pytrees import is_traced, pytree, static
-from hessboost_jax._data import columns
+from hessboost_jax._data import row_arrays
+from hessboost_jax._numerics.pytrees import is_traced, pytree, static
 
 _WIDTHS = (32, 16, 8, 4, 2)
 _MOST_SLOTS_PER_ROW = 1.2
@@ -97,13 +97,13 @@ def _ids(group: Any, rows: int) -> np.ndarray:
             f"group must have one query id for each of the {rows} rows; got shape {ids.shape}.{_sizes_hint(ids, rows)}"
         )
     if isinstance(group, np.ma.MaskedArray):
-        columns.refuse_rows("group", np.full(rows, "masked"), ~np.ma.getmaskarray(group), "known for every row")
+        row_arrays.refuse_rows("group", np.full(rows, "masked"), ~np.ma.getmaskarray(group), "known for every row")
     if ids.dtype == object:
         return _object_ids(ids)
     if jnp.issubdtype(ids.dtype, jnp.floating):
         _check_floats(ids, jnp.finfo(ids.dtype).nmant + 1)
     elif ids.dtype.kind in "mM":
-        columns.refuse_rows("group", ids, ~np.isnat(ids), "known for every row")
+        row_arrays.refuse_rows("group", ids, ~np.isnat(ids), "known for every row")
     elif ids.dtype.kind not in "biuSUT":
         raise TypeError(f"group must hold integers or strings; got dtype {ids.dtype}.")
     return ids
@@ -116,16 +116,16 @@ def _sizes_hint(ids: np.ndarray, rows: int) -> str:
 
 
 def _check_floats(ids: np.ndarray, bits: int) -> None:
-    columns.refuse_rows("group", ids, np.isfinite(ids) & (np.floor(ids) == ids), "a whole number")
+    row_arrays.refuse_rows("group", ids, np.isfinite(ids) & (np.floor(ids) == ids), "a whole number")
     rule = f"of an integer type if it reaches 2**{bits}, where {ids.dtype} merges neighbouring ids"
-    columns.refuse_rows("group", ids, np.abs(ids) < 2.0**bits, rule)
+    row_arrays.refuse_rows("group", ids, np.abs(ids) < 2.0**bits, rule)
 
 
 def _object_ids(ids: np.ndarray) -> np.ndarray:
     """Numbers Python objects in their sorted order, if all are strings or all are whole numbers."""
     kind = next((kind for kind in (str, bytes) if isinstance(ids[0], kind)), numbers.Real)
     good = np.array([isinstance(each, kind) for each in ids])
-    columns.refuse_rows("group", ids, good, "all strings or all whole numbers")
+    row_arrays.refuse_rows("group", ids, good, "all strings or all whole numbers")
     if kind is numbers.Real:
         _check_floats(np.array([0.0 if isinstance(each, numbers.Integral) else float(each) for each in ids]), 53)
     values = [int(each) for each in ids] if kind is numbers.Real else ids.tolist()

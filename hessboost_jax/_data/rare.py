@@ -17,12 +17,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._arithmetic import floats, keys
-from hessboost_jax._data import columns, cuts
+from hessboost_jax._data import cuts, row_arrays
 from hessboost_jax._data.frames import Frame, canonical_numbers, label_positions
 from hessboost_jax._data.schema import Schema, fits_float32, float_keys, is_missing, level_numbers, narrow, widen
 from hessboost_jax._data.series import Column
 from hessboost_jax._data.sparse import Sparse
+from hessboost_jax._numerics import floats, keys
 
 MOST_ROWS = 1 << 16
 _BLOCK_ROWS, _BLOCK_COLUMNS = 1 << 16, 32
@@ -128,7 +128,7 @@ def find_rare(
         found = (_in_sparse(by_column, *item) for item in seen.items())
     else:
         found = _in_array(x, seen)
-    counted = columns.counted(weight)
+    counted = row_arrays.counted(weight)
     for feature, (rows, values) in zip(seen, found, strict=True):
         if counted is not None:
             rows, values = rows[counted[rows]], values[counted[rows]]

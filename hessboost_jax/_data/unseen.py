@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hessboost_jax._arithmetic import keys
-from hessboost_jax._arithmetic.pytrees import is_traced
-from hessboost_jax._data import columns, precision
+from hessboost_jax._data import precision, row_arrays
 from hessboost_jax._data.bins import MAX_BINS
 from hessboost_jax._data.frames import Frame, as_labels, frame_keys, title
 from hessboost_jax._data.inputs import is_encoded
 from hessboost_jax._data.schema import Schema
 from hessboost_jax._data.series import Column
 from hessboost_jax._data.sparse import Sparse
+from hessboost_jax._numerics import keys
+from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._warnings import warn
 
 _LEAST_ROWS = 50
@@ -80,7 +80,7 @@ def check_levels(schema: Schema, levels: Any, x: Any, weight: Any = None) -> Non
 def _probe(schema: Schema, x: Any, weight: Any) -> Iterator[Column]:
     """Each categorical column, in a few thousand of the rows that count, without its nulls."""
     x = x if isinstance(x, Frame | Sparse) else np.asarray(x)
-    shape, counted = x.shape[:-1], columns.counted(weight)
+    shape, counted = x.shape[:-1], row_arrays.counted(weight)
     rows: Any = None if counted is None else np.flatnonzero(counted)
     count = int(np.prod(shape)) if rows is None else len(rows)
     # At random, as a stride could keep step with the order of the rows.

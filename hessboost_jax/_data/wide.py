@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hessboost_jax._arithmetic import keys
 from hessboost_jax._data import cuts
 from hessboost_jax._data.schema import is_missing, narrow, to_pairs, widen
+from hessboost_jax._numerics import keys
 
 _INFINITY = int(keys.to_keys(np.array(np.inf, np.float32)))
 

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hessboost_jax._arithmetic import keys
 from hessboost_jax._data.schema import Schema
+from hessboost_jax._numerics import keys
 
 _LONGEST_TIME = 9e12
 """Seconds that NumPy can hold as microseconds."""

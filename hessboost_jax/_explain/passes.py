@@ -22,9 +22,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._arithmetic.keys import MISSING
 from hessboost_jax._explain import quadrature
 from hessboost_jax._explain.splits import UNUSED, Splits
+from hessboost_jax._numerics.keys import MISSING
 from pallas_kernels.forest.xla import take
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from hessboost_jax._explain.conditions import feature_names
 from hessboost_jax._explain.table import describe_trees
 from hessboost_jax._extras import require
+from hessboost_jax._model.importance import feature_importance
+from hessboost_jax._model.model import Model, rounds_on_host
 from hessboost_jax._settings import checks
-from hessboost_jax._trees.importance import feature_importance
-from hessboost_jax._trees.model import Model, rounds_on_host
 
 _LITERAL = {"parse_math": False, "usetex": False}
 """Matplotlib would read `$` and `\\` in a name as mathematics."""

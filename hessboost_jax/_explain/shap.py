@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._arithmetic import floats
 from hessboost_jax._data.inputs import check_features
 from hessboost_jax._data.schema import device_keys
 from hessboost_jax._explain.passes import contributions
 from hessboost_jax._explain.splits import by_level, describe
+from hessboost_jax._model import traversal
+from hessboost_jax._model.blocks import in_blocks
+from hessboost_jax._model.model import Model, check_single
+from hessboost_jax._numerics import floats
 from hessboost_jax._sharding.rowwise import where_rows_lie
-from hessboost_jax._trees import walk
-from hessboost_jax._trees.blocks import in_blocks
-from hessboost_jax._trees.model import Model, check_single
-from pallas_kernels.portable import plain_on_metal
+from pallas_kernels.runtime.metal import metal_safe
 
 
 class Blocks(NamedTuple):
@@ -71,12 +71,12 @@ def explain(model: Model, x: Array, blocks: Blocks) -> Array:
     rows, features = math.prod(x.shape[:-1]), model.num_features
     keys, trusted = device_keys(model.schema, lax.stop_gradient(x).reshape(rows, x.shape[-1]))
     if model.max_rounds and rows != 0:
-        values = _sum_trees(model, walk.model_keys(model, keys), blocks)
+        values = _sum_trees(model, traversal.model_keys(model, keys), blocks)
     else:
         values = jnp.zeros((rows, model.num_outputs, features + 1), jnp.float32)
     if model.averaged:
         values /= jnp.maximum(model.num_rounds, 1).astype(jnp.float32)
-    values = plain_on_metal(lambda x, base: x.at[..., -1].add(base), values, floats.from_bits(model.base)[None])
+    values = metal_safe(lambda x, base: x.at[..., -1].add(base), values, floats.from_bits(model.base)[None])
     if trusted is not None:
         values = jnp.where(trusted[:, None, None], values, np.float32("nan"))
     return values.reshape(*x.shape[:-1], *model.head.shape(1)[1:], features + 1)
@@ -90,7 +90,7 @@ def _sum_trees(model: Model, keys: Array, blocks: Blocks) -> Array:
         block_rows = rows
     block_trees = _even_size(model.max_rounds, blocks.cells // (block_rows * room))
     width = -(-block_trees * room // blocks.steps)
-    is_categorical = walk.read_keys(model, keys).is_categorical
+    is_categorical = traversal.read_keys(model, keys).is_categorical
     row_blocks = (rows + block_rows - 1) // block_rows
     keys = jnp.pad(keys, ((0, row_blocks * block_rows - rows), (0, 0)))
     keys = keys.reshape(row_blocks, block_rows, features).swapaxes(1, 2)
@@ -101,7 +101,7 @@ def _sum_trees(model: Model, keys: Array, blocks: Blocks) -> Array:
 
         tree, value = output % model.leaves.shape[1], output % model.leaves.shape[3]
         trees = jax.tree.map(lambda array: pad(array[:, tree]), model.trees)
-        used = pad(walk.rounds_between(model, 0, model.max_rounds))
+        used = pad(traversal.rounds_between(model, 0, model.max_rounds))
         splits, means = describe(trees, pad(model.leaves[:, tree, :, value]), used)
 
         def add_trees(number: Array, total: Array) -> Array:

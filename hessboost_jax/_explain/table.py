@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from hessboost_jax._explain import conditions
-from hessboost_jax._trees.model import Model, rounds_on_host
+from hessboost_jax._model.model import Model, rounds_on_host
 
 
 def tree_table(model: Model) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from hessboost_jax._data.bins import Bins
 from hessboost_jax._data.frames import trained_kind
 from hessboost_jax._data.schema import Schema
 from hessboost_jax._formats import files
-from hessboost_jax._trees.model import Model
-from hessboost_jax._trees.predict import schema_of
+from hessboost_jax._model.model import Model
+from hessboost_jax._model.predict import schema_of
 
 VERSION = 1
 

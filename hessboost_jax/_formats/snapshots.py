@@ -22,8 +22,8 @@ import jax
 import numpy as np
 
 from hessboost_jax._extras import require
-from hessboost_jax._formats import native
-from hessboost_jax._trees.model import Model
+from hessboost_jax._formats import model_file
+from hessboost_jax._model.model import Model
 
 VERSION = 1
 _MANIFEST, _MODEL, _ARRAYS = "manifest.json", "model.hb", "arrays"
@@ -111,7 +111,7 @@ def read(path: Path, fields: dict[str, Any]) -> Snapshot:
     """The checkpoint that `newest` found."""
     with contextlib.closing(_checkpointer(path)) as checkpointer:
         arrays = checkpointer.restore(path / _ARRAYS)
-    return Snapshot(native.load(path / _MODEL), {name: np.asarray(array) for name, array in arrays.items()}, fields)
+    return Snapshot(model_file.load(path / _MODEL), {name: np.asarray(array) for name, array in arrays.items()}, fields)
 
 
 def write(folder: Path, snapshot: Snapshot, keep: int, is_own: Callable[[dict[str, Any]], bool]) -> None:
@@ -157,7 +157,7 @@ def _is_users(path: Path, manifest: dict[str, Any], claim: str) -> bool:
             return True
     try:
         # Damage does not leave a model that loads.
-        return _file_digest(path / _MODEL) != manifest["files"][_MODEL] and native.load(path / _MODEL) is not None
+        return _file_digest(path / _MODEL) != manifest["files"][_MODEL] and model_file.load(path / _MODEL) is not None
     except (FileNotFoundError, ValueError):
         return False
 
@@ -208,7 +208,7 @@ def _checkpointer(path: Path) -> Any:
 
 
 def _write_files(path: Path, snapshot: Snapshot) -> None:
-    native.save(snapshot.model, path / _MODEL)
+    model_file.save(snapshot.model, path / _MODEL)
     with contextlib.closing(_checkpointer(path)) as checkpointer:
         try:
             checkpointer.save(path / _ARRAYS, snapshot.arrays)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from hessboost_jax._arithmetic import floats
 from hessboost_jax._data.dataset import Dataset
-from hessboost_jax._objectives.links import Head
-from hessboost_jax._objectives.task import Task, counted_rows, row_weights, usable_hessian
+from hessboost_jax._numerics import floats
+from hessboost_jax._objectives.links import OutputSpec
+from hessboost_jax._objectives.task import ResolvedObjective, counted_rows, row_weights, usable_hessian
 from hessboost_jax._settings.functions import prediction_first
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._settings.objective import Objective
@@ -23,10 +23,10 @@ def _readable(data: Dataset, *values: Any) -> Any:
     return all_rows(data, (*values, row_weights(data)))
 
 
-def custom(objective: Objective) -> Task:
+def custom(objective: Objective) -> ResolvedObjective:
     """The task of a user's objective."""
     link = "identity" if objective.link is None else "custom"
-    head = Head("custom", objective.outputs, objective.outputs == 1, link, function=objective.link)
+    head = OutputSpec("custom", objective.outputs, objective.outputs == 1, link, function=objective.link)
 
     def loss(margin: Array, label: Any, params: Any) -> Array:
         assert objective.loss is not None
@@ -70,4 +70,4 @@ def custom(objective: Objective) -> Task:
             raise ValueError(f"start must return a number or {head.outputs} of them; got shape {value.shape}.")
         return jnp.broadcast_to(value, (head.outputs,))
 
-    return Task(head, gradients, start, "loss", row_loss=None if objective.loss is None else row_loss)
+    return ResolvedObjective(head, gradients, start, "loss", row_loss=None if objective.loss is None else row_loss)

@@ -12,7 +12,7 @@ LINKS = ("identity", "sigmoid", "exp", "softmax", "sorted", "custom")
 
 
 @dataclasses.dataclass(frozen=True)
-class Head:
+class OutputSpec:
     """What a model's outputs mean.
 
     Attributes:

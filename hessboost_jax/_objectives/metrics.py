@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from hessboost_jax._arithmetic import across, floats, sums
-from hessboost_jax._arithmetic.pytrees import is_traced
-from hessboost_jax._data import columns
+from hessboost_jax._data import row_arrays
 from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._numerics import collectives, floats, sums
+from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives import named_metrics
-from hessboost_jax._objectives.named_metrics import Formula, Rows
-from hessboost_jax._objectives.task import Task, counted_rows
+from hessboost_jax._objectives.named_metrics import Formula, ScoredRows
+from hessboost_jax._objectives.task import ResolvedObjective, counted_rows
 from hessboost_jax._settings import checks, functions
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
@@ -144,7 +144,7 @@ def normalise_metrics(metrics: Any) -> tuple[str | Metric, ...] | None:
     return tuple(result.values())
 
 
-def resolve_metrics(metrics: Any, task: Task, config: Config, data: Dataset) -> tuple[Scorer, ...]:
+def resolve_metrics(metrics: Any, task: ResolvedObjective, config: Config, data: Dataset) -> tuple[Scorer, ...]:
     """The scorers, once each suits the task and the data set. Labels are checked too if the host can see them."""
     return tuple(
         _named(metric, task, config, data) if isinstance(metric, str) else _own(metric, task, data)
@@ -152,7 +152,7 @@ def resolve_metrics(metrics: Any, task: Task, config: Config, data: Dataset) -> 
     )
 
 
-def _own(metric: Metric, task: Task, data: Dataset) -> Scorer:
+def _own(metric: Metric, task: ResolvedObjective, data: Dataset) -> Scorer:
     function, way = functions.prediction_first(metric.function), str(_weight_passing(metric.function))
     if way == "never" and is_weighted(data):
         raise TypeError(
@@ -184,7 +184,7 @@ def _own(metric: Metric, task: Task, data: Dataset) -> Scorer:
     return Scorer(str(metric.name), metric.higher_is_better, score)
 
 
-def _loss(name: str, task: Task) -> Scorer:
+def _loss(name: str, task: ResolvedObjective) -> Scorer:
     if (row_loss := task.row_loss) is None:
         advice = "Pass metrics= with another name or a Metric" if task.metric == "loss" else f"Use {task.metric!r}"
         raise ValueError(f"Metric 'loss' is the mean of an Objective's loss, and this objective has none. {advice}.")
@@ -195,7 +195,7 @@ def _loss(name: str, task: Task) -> Scorer:
     return Scorer(name, False, score)
 
 
-def _named(name: str, task: Task, config: Config, data: Dataset) -> Scorer:
+def _named(name: str, task: ResolvedObjective, config: Config, data: Dataset) -> Scorer:
     kind, cutoff = _parse(name)
     if kind == "loss":
         return _loss(name, task)
@@ -205,15 +205,15 @@ def _named(name: str, task: Task, config: Config, data: Dataset) -> Scorer:
 
     def score(margin: Array, data: Dataset, hyper: Hyper) -> Array:
         margin, y = counted_rows(data, (floats.flush(margin), floats.flush(data.y)))
-        value = formula.score(Rows(task.head, margin, y, data.row_weights, data.queries, data.axis), hyper)
-        readable = across.everywhere(jnp.all(formula.good_labels(y)) & ~jnp.any(jnp.isnan(margin)), data.axis)
+        value = formula.score(ScoredRows(task.head, margin, y, data.row_weights, data.queries, data.axis), hyper)
+        readable = collectives.pall(jnp.all(formula.good_labels(y)) & ~jnp.any(jnp.isnan(margin)), data.axis)
         return jnp.where(readable & ~jnp.isnan(value), value, np.float32("nan"))
 
     return Scorer(name, kind in ("auc", "ndcg"), score)
 
 
 def _check_labels(name: str, formula: Formula, data: Dataset) -> None:
-    y, counted = np.asarray(data.y, np.float32), columns.counted(data.weight)
-    columns.refuse_rows("y", data.y, formula.good_labels(y), f"{formula.label_rule} for metric {name!r}", counted)
+    y, counted = np.asarray(data.y, np.float32), row_arrays.counted(data.weight)
+    row_arrays.refuse_rows("y", data.y, formula.good_labels(y), f"{formula.label_rule} for metric {name!r}", counted)
     if formula.lacks is not None and (lack := formula.lacks(y if counted is None else y[counted])):
         raise ValueError(f"Metric {name!r} is not defined on this data set: {lack}.")

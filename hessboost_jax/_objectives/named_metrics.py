@@ -10,13 +10,13 @@ import numpy as np
 from jax import Array
 
 from hessboost_jax import portable
-from hessboost_jax._arithmetic import across, floats, keys
-from hessboost_jax._arithmetic.across import Axis
-from hessboost_jax._arithmetic.floats import flush, mul
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._data.queries import Queries
+from hessboost_jax._numerics import collectives, floats, keys
+from hessboost_jax._numerics.collectives import Axis
+from hessboost_jax._numerics.floats import flush, mul
 from hessboost_jax._objectives import ranks, scores
-from hessboost_jax._objectives.links import Head
+from hessboost_jax._objectives.links import OutputSpec
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
 
@@ -28,10 +28,10 @@ def _by_output(x: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Rows:
+class ScoredRows:
     """What a metric sees. The fields are in the caller's shape, and the properties are [outputs, rows]."""
 
-    head: Head
+    head: OutputSpec
     margin: Array
     y: Array
     weight: Array
@@ -66,17 +66,17 @@ class Formula(NamedTuple):
         lacks: Says what the labels that count, on the host, lack as a whole; an empty string if nothing.
     """
 
-    score: Callable[[Rows, Hyper], Array]
+    score: Callable[[ScoredRows, Hyper], Array]
     label_rule: str = "finite"
     good_labels: Callable[[Any], Any] = lambda y: abs(y) <= floats.HUGE
     lacks: Callable[[np.ndarray], str] | None = None
 
 
-def _mean_of(terms: Callable[[Rows, Hyper], Array], *rule: Any) -> Formula:
+def _mean_of(terms: Callable[[ScoredRows, Hyper], Array], *rule: Any) -> Formula:
     return Formula(lambda rows, hyper: scores.average(terms(rows, hyper), rows.weight, rows.axis), *rule)
 
 
-def formula(name: str, kind: str, cutoff: int, head: Head, config: Config, data: Dataset) -> Formula:
+def formula(name: str, kind: str, cutoff: int, head: OutputSpec, config: Config, data: Dataset) -> Formula:
     """The built-in metric `kind`, which the user called `name`; or an error that says why it does not suit."""
 
     def refuse(reason: str) -> ValueError:
@@ -116,7 +116,7 @@ def _is_share(y: Any) -> Any:
     return (y >= 0) & (y <= 1)
 
 
-def _binary_logloss(rows: Rows, _: Hyper) -> Array:
+def _binary_logloss(rows: ScoredRows, _: Hyper) -> Array:
     y = rows.labels
     if rows.head.link == "sigmoid":
         return scores.logistic_loss(mul(_by_output(rows.margin), rows.head.slope), y)
@@ -124,7 +124,7 @@ def _binary_logloss(rows: Rows, _: Hyper) -> Array:
     return mul(y, scores.surprise(p)) + mul(_ONE - y, scores.surprise(_ONE - p))
 
 
-def _binary_error(rows: Rows, _: Hyper) -> Array:
+def _binary_error(rows: ScoredRows, _: Hyper) -> Array:
     order, threshold = rows.order, 0 if rows.head.link == "sigmoid" else 0.5
     wrong = jnp.where(
         order == threshold, np.float32(0.5), jnp.where(order > threshold, _ONE - rows.labels, rows.labels)
@@ -135,10 +135,10 @@ def _binary_error(rows: Rows, _: Hyper) -> Array:
 def _auc(positives: Callable[[Any], Any], *rule: Any) -> Formula:
     """`positives` maps labels to [outputs, rows], the share of each row that is positive for each output."""
 
-    def score(rows: Rows, _: Hyper) -> Array:
+    def score(rows: ScoredRows, _: Hyper) -> Array:
         order = rows.order
         value = scores.auc(order, floats.as_float(positives(rows.y)), rows.weight, rows.axis)
-        return jnp.where(across.anywhere(jnp.any(jnp.isnan(order)), rows.axis), np.float32("nan"), value)
+        return jnp.where(collectives.pany(jnp.any(jnp.isnan(order)), rows.axis), np.float32("nan"), value)
 
     def lacks(y: np.ndarray) -> str:
         shares = positives(y)
@@ -156,16 +156,16 @@ def _for_classes(kind: str, classes: int) -> Formula:
     def is_class(y: Any) -> Any:
         return (y >= 0) & (y < classes) & (keys.namespace(y).floor(y) == y)
 
-    def of_label(values: Array, rows: Rows) -> Array:
+    def of_label(values: Array, rows: ScoredRows) -> Array:
         return jnp.take_along_axis(values, rows.labels.astype(jnp.int32), 0, mode="clip")
 
-    def logloss(rows: Rows, _: Hyper) -> Array:
+    def logloss(rows: ScoredRows, _: Hyper) -> Array:
         if rows.head.link == "custom":
             return scores.surprise(of_label(rows.predictions, rows))
         shifted = flush(rows.margin - jnp.max(rows.margin, 1, keepdims=True))
         return portable.logsumexp(shifted)[None] - of_label(shifted.T, rows)
 
-    def error(rows: Rows, _: Hyper) -> Array:
+    def error(rows: ScoredRows, _: Hyper) -> Array:
         values = rows.predictions if rows.head.link == "custom" else _by_output(rows.margin)
         # Classes that tie for the top are equally likely to be chosen, whatever their numbers.
         top = values == jnp.max(values, 0, keepdims=True)
@@ -179,17 +179,17 @@ def _for_classes(kind: str, classes: int) -> Formula:
 
 
 def _ndcg(gains: np.ndarray, cutoff: int) -> Formula:
-    def score(rows: Rows, _: Hyper) -> Array:
+    def score(rows: ScoredRows, _: Hyper) -> Array:
         assert rows.queries is not None
         order = rows.order[0]
         value = ranks.ndcg(rows.queries, gains, cutoff, order, rows.labels[0], rows.weight, rows.axis)
-        return jnp.where(across.anywhere(jnp.any(jnp.isnan(order)), rows.axis), np.float32("nan"), value)
+        return jnp.where(collectives.pany(jnp.any(jnp.isnan(order)), rows.axis), np.float32("nan"), value)
 
     return Formula(score, *ranks.grade_rule(gains))
 
 
 def _deviance(power: Callable[[Hyper], Any], *rule: Any) -> Formula:
-    def terms(rows: Rows, hyper: Hyper) -> Array:
+    def terms(rows: ScoredRows, hyper: Hyper) -> Array:
         log_mean = _by_output(rows.margin) if rows.head.link == "exp" else floats.log(rows.predictions)
         return scores.deviance(log_mean, rows.labels, power(hyper))
 

@@ -17,12 +17,12 @@ from jax import Array, lax
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._data.queries import Queries
 from hessboost_jax._objectives import ranks
-from hessboost_jax._objectives.links import Head
+from hessboost_jax._objectives.links import OutputSpec
 from hessboost_jax._objectives.smooth import div, exp, flush, log1p, mul
-from hessboost_jax._objectives.task import Task
+from hessboost_jax._objectives.task import ResolvedObjective
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
-from pallas_kernels.portable import plain_on_metal
+from pallas_kernels.runtime.metal import metal_safe
 
 _BAND = 32
 
@@ -36,7 +36,7 @@ class _Slots(NamedTuple):
     rank: Array
 
 
-def lambdarank(config: Config, y_shape: tuple[int, ...]) -> Task:
+def lambdarank(config: Config, y_shape: tuple[int, ...]) -> ResolvedObjective:
     """The task that ranks the rows of each query by NDCG."""
     if len(y_shape) != 1:
         raise ValueError(f"y must have shape [rows] for objective='lambdarank'; got {y_shape}.")
@@ -46,7 +46,9 @@ def lambdarank(config: Config, y_shape: tuple[int, ...]) -> Task:
         assert data.queries is not None
         return _gradients(config, data.queries, flush(margin), data.y, data.row_weights > 0)
 
-    return Task(Head("lambdarank"), gradients, lambda _: jnp.zeros(1, jnp.float32), "ndcg@10", *ranks.grade_rule(gains))
+    return ResolvedObjective(
+        OutputSpec("lambdarank"), gradients, lambda _: jnp.zeros(1, jnp.float32), "ndcg@10", *ranks.grade_rule(gains)
+    )
 
 
 def _gradients(config: Config, queries: Queries, margin: Array, y: Array, counts: Array) -> tuple[Array, Array]:
@@ -66,7 +68,7 @@ def _gradients(config: Config, queries: Queries, margin: Array, y: Array, counts
         factor = jnp.where(total > 0, mul(div(log1p(total), total), 1 / math.log(2)), 1)[None]
         grad, hess = mul(grad, factor), mul(hess, factor)
     by_row = functools.partial(
-        plain_on_metal, lambda x, at, new: x.at[at].set(new, mode="drop"), jnp.zeros_like(margin), rows
+        metal_safe, lambda x, at, new: x.at[at].set(new, mode="drop"), jnp.zeros_like(margin), rows
     )
     return by_row(grad), by_row(hess)
 
@@ -76,7 +78,7 @@ def _scores_differ(queries: Queries, slots: _Slots) -> Array:
     best = slots.score[0, ranks.first_tiles(queries.place)]
     in_tile = jnp.any((slots.rank >= 0) & (slots.score != best[None]), 0).astype(jnp.int32)
     add_by_query = functools.partial(jax.ops.segment_sum, num_segments=queries.count)
-    return plain_on_metal(add_by_query, in_tile, queries.of_tile)[queries.of_tile] > 0
+    return metal_safe(add_by_query, in_tile, queries.of_tile)[queries.of_tile] > 0
 
 
 def _sum_pairs(config: Config, queries: Queries, slots: _Slots) -> Array:

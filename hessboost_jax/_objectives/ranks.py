@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._arithmetic import across, floats, keys, sums
-from hessboost_jax._arithmetic.across import Axis
 from hessboost_jax._data.queries import Queries
+from hessboost_jax._numerics import collectives, floats, keys, sums
+from hessboost_jax._numerics.collectives import Axis
 from hessboost_jax._settings.config import Config
 
 _LAST = np.uint32(2**32 - 1)
@@ -178,7 +178,7 @@ def ndcg(
     # Sorting ties by gain fixes the order of their sum, so that not even its rounding follows the order of the rows.
     order = _sort_rows(queries, key, _falling(gain, counts))
     rows = _slot_rows(queries, order, counts)
-    weight = floats.scale(weight, -across.highest(floats.exponent(jnp.max(weight)), axis))
+    weight = floats.scale(weight, -collectives.pmax(floats.exponent(jnp.max(weight)), axis))
     terms = [
         _discounted_with_ties(queries, cutoff, order, key, gain, rows),
         discounted(queries, ideal_gains(queries, gains, y, counts), cutoff),

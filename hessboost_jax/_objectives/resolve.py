@@ -3,19 +3,19 @@
 import jax
 import numpy as np
 
-from hessboost_jax._arithmetic.pytrees import is_traced
-from hessboost_jax._data import columns
+from hessboost_jax._data import row_arrays
 from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives import builtin
 from hessboost_jax._objectives.custom import custom
 from hessboost_jax._objectives.ranking import lambdarank
-from hessboost_jax._objectives.task import Task
+from hessboost_jax._objectives.task import ResolvedObjective
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.objective import Objective
 from hessboost_jax._sharding.part import Part
 
 
-def resolve_task(config: Config, data: Dataset) -> Task:
+def resolve_objective(config: Config, data: Dataset) -> ResolvedObjective:
     """The task, once the shapes of the labels and the presence of queries suit it."""
     if isinstance(config.objective, Objective):
         return custom(config.objective)
@@ -28,10 +28,10 @@ def resolve_task(config: Config, data: Dataset) -> Task:
     return lambdarank(config, data.y.shape)
 
 
-def check_labels(task: Task, data: Dataset, name: str = "y") -> None:
+def check_labels(task: ResolvedObjective, data: Dataset, name: str = "y") -> None:
     """Raises if the host can see a label that does not suit the objective."""
     if task.good_labels is not None and not is_traced(data.y, data.weight) and not isinstance(data, Part):
         with np.errstate(invalid="ignore"):
             good = task.good_labels(np.asarray(data.y, np.float32))
         rule = f"{task.label_rule} for objective={task.head.objective!r}"
-        columns.refuse_rows(name, data.y, good, rule, columns.counted(data.weight))
+        row_arrays.refuse_rows(name, data.y, good, rule, row_arrays.counted(data.weight))

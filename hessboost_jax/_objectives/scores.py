@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from hessboost_jax._arithmetic import across, floats, keys, sums
-from hessboost_jax._arithmetic.across import Axis
-from hessboost_jax._arithmetic.floats import div, exp, flush, log, mul
+from hessboost_jax._numerics import collectives, floats, keys, sums
+from hessboost_jax._numerics.collectives import Axis
+from hessboost_jax._numerics.floats import div, exp, flush, log, mul
 
 _ONE = np.float32(1)
 _LEAST_PROBABILITY = np.float32(1e-15)
@@ -29,7 +29,7 @@ def _over_outputs(values: Array) -> Array:
 
 def mean_square(error: Array, weight: Array, axis: Axis = None, *, root: bool) -> Array:
     """The mean squared error or its root. Errors are scaled first, so that no square leaves the range of float32."""
-    power = across.highest(jnp.max(floats.exponent(error)), axis)
+    power = collectives.pmax(jnp.max(floats.exponent(error)), axis)
     scaled = floats.scale(error, -power)
     mean = average(mul(scaled, scaled), weight, axis)
     return floats.scale(floats.sqrt(mean), power) if root else floats.scale(floats.scale(mean, power), power)
@@ -83,7 +83,7 @@ def deviance(log_mean: Array, y: Array, power: ArrayLike) -> Array:
 
 def _running_weight(weight: Array, axis: Axis) -> tuple[Array, Array]:
     """Running sums in units of 2**-30 of the largest weight, as a high int32 and a low uint32."""
-    scaled = floats.scale(weight, 30 - across.highest(jnp.max(floats.exponent(weight), 1, keepdims=True), axis))
+    scaled = floats.scale(weight, 30 - collectives.pmax(jnp.max(floats.exponent(weight), 1, keepdims=True), axis))
     whole = jnp.round(scaled).astype(jnp.int32).view(jnp.uint32)
     low = jnp.cumsum(whole, 1, dtype=jnp.uint32)
     return jnp.cumsum(low < whole, 1, dtype=jnp.int32), low

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._arithmetic import floats, selection, sums
-from hessboost_jax._arithmetic.across import Axis
+from hessboost_jax._numerics import floats, selection, sums
+from hessboost_jax._numerics.collectives import Axis
 
 
 def _with_rules(function: Callable[..., Any], *rules: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ from jax import Array
 from hessboost_jax import portable
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._objectives import smooth
-from hessboost_jax._objectives.links import Head
+from hessboost_jax._objectives.links import OutputSpec
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._sharding.part import first_of_all
 
@@ -29,7 +29,7 @@ class LogLink(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
+class ResolvedObjective:
     """An objective, resolved for one `Config` and one shape of labels. Margins here are in the caller's shape.
 
     Attributes:
@@ -46,7 +46,7 @@ class Task:
         log_link: `hyper -> LogLink`, or `hyper -> None` if the loss is not of that family.
     """
 
-    head: Head
+    head: OutputSpec
     gradients: Callable[[Array, Dataset, Hyper], tuple[Array, Array]]
     start: Callable[[Dataset], Array]
     metric: str
@@ -63,7 +63,7 @@ def row_weights(data: Dataset) -> Array:
     return data.row_weights if data.weight is None else smooth.flush(data.weight)
 
 
-def offsets(head: Head, data: Dataset) -> Array | None:
+def offsets(head: OutputSpec, data: Dataset) -> Array | None:
     """The data's offset in the shape of the margins."""
     if data.offset is None:
         return None
@@ -73,7 +73,7 @@ def offsets(head: Head, data: Dataset) -> Array | None:
     return jnp.broadcast_to(data.offset.reshape(data.num_rows, -1), (data.num_rows, head.outputs)).reshape(shape)
 
 
-def with_offset(head: Head, margin: Array, data: Dataset) -> Array:
+def with_offset(head: OutputSpec, margin: Array, data: Dataset) -> Array:
     """The margins that the loss sees."""
     offset = offsets(head, data)
     return margin if offset is None else portable.add(margin, offset)

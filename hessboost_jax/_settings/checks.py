@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hessboost_jax._arithmetic import floats
+from hessboost_jax._numerics import floats
 
 
 def suggestion(name: object, known: Collection[str]) -> str:

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from hessboost_jax._arithmetic.pytrees import Replaceable
+from hessboost_jax._numerics.pytrees import Replaceable
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.objective import Objective
-from pallas_kernels.backends import BACKENDS
+from pallas_kernels.runtime.backends import BACKENDS
 
 OBJECTIVES = (
     "regression",

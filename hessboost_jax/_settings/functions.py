@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hessboost_jax._arithmetic.pytrees import is_traced
+from hessboost_jax._numerics.pytrees import is_traced
 
 _LABEL_WORDS = re.compile(r"t|gt|y?(true|truth|obs|observed|actuals?|labels?|targets?)")
 _PREDICTION_WORDS = re.compile(r"y?(hat|pred.*|prob.*|scores?|margins?|logits?|raw|est.*|fit.*|out|outputs?)")

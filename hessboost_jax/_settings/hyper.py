@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hessboost_jax._arithmetic import floats
-from hessboost_jax._arithmetic.pytrees import Replaceable, pytree
+from hessboost_jax._numerics import floats
+from hessboost_jax._numerics.pytrees import Replaceable, pytree
 
 
 class _Range(NamedTuple):

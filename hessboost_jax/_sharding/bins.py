@@ -7,17 +7,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from hessboost_jax._arithmetic import floats
-from hessboost_jax._arithmetic.pytrees import is_traced
-from hessboost_jax._data import columns, cuts, rare
+from hessboost_jax._data import cuts, rare, row_arrays
 from hessboost_jax._data.bins import Bins, check_limits, fit_bins, given_schema, host_bins, sample_priority
 from hessboost_jax._data.frames import Frame, title
 from hessboost_jax._data.inputs import read_features, sample_columns
 from hessboost_jax._data.series import KINDS, Column
 from hessboost_jax._data.sparse import Sparse
+from hessboost_jax._numerics import floats
+from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._settings import checks
-from hessboost_jax._sharding import division
-from hessboost_jax._sharding.processes import Team, digest, is_local
+from hessboost_jax._sharding import ownership
+from hessboost_jax._sharding.processes import ProcessGroup, digest, is_local
 
 Arrays = dict[str, np.ndarray]
 
@@ -33,32 +33,32 @@ def fit_joint_bins(X: Any, *, weight: Any = None, row_ids: Any = None, **setting
         row_ids: As in `shard`. Processes that give the same ones count once.
         **settings: The other arguments of `fit_bins`, the same in every process.
     """
-    team = Team("fit_joint_bins", jax.process_count() > 1)
+    team = ProcessGroup("fit_joint_bins", jax.process_count() > 1)
     with team.checking():
         if is_traced(X, weight, settings) or not is_local(X, weight):
             raise TypeError("fit_joint_bins reads this process's own rows on the host. Call it outside jit and vmap.")
         arguments = inspect.signature(fit_bins).bind(None, **settings)
         arguments.apply_defaults()
         x = read_features(X)
-        x, rows = np.asarray(x) if isinstance(x, jax.Array) else x, columns.count_rows(x)
+        x, rows = np.asarray(x) if isinstance(x, jax.Array) else x, row_arrays.count_rows(x)
         size = checks.whole("sample_size", arguments.kwargs["sample_size"], 1, 1 << 24)
         seed = np.uint32(checks.whole("seed", arguments.kwargs["seed"], 0, 2**32 - 1))
-        weight, given = columns.weights(weight, rows), division.check_ids(row_ids, rows)
+        weight, given = row_arrays.weights(weight, rows), ownership.check_ids(row_ids, rows)
     team.agree(**arguments.kwargs | {"weight": None if weight is None else "given"}, **_form(x))
     marks = team.gather(str(team.rank) if given is None else digest(given))
-    crew = division.Crew(team, [], [marks.index(mark) for mark in marks])
-    ids, total = division.number_rows(crew, given, rows, marks[team.rank])
+    owners = ownership.ShardOwnership(team, [], [marks.index(mark) for mark in marks])
+    ids, total = ownership.number_rows(owners, given, rows, marks[team.rank])
     weight = np.ones(rows, np.float32) if weight is None else np.asarray(weight)
 
     def exchange(own: np.ndarray) -> list[Arrays]:
-        return crew.distinct(team.gather_arrays(ids=ids[own], weight=weight[own], **_pack(x, own)))
+        return owners.distinct(team.gather_arrays(ids=ids[own], weight=weight[own], **_pack(x, own)))
 
     def unite(parts: list[Arrays]) -> tuple[Any, np.ndarray, np.ndarray]:
         """The rows in the order of their ids, their weights, and the place that each had in `parts`."""
         order = np.argsort(_joined(parts, "ids"))
         return _unpack(x, parts, order), _joined(parts, "weight")[order], order
 
-    parts = exchange(np.arange(rows) if total <= size else _pick(crew, ids, weight, seed, size))
+    parts = exchange(np.arange(rows) if total <= size else _pick(owners, ids, weight, seed, size))
     sample, sample_weight, _ = unite(parts)
     options = arguments.kwargs
     limits = check_limits(total, options["max_bins"], options["max_levels"], size, options["rare_values"])
@@ -88,11 +88,11 @@ def _form(x: Any) -> dict[str, Any]:
     return {"X": f"a {'sparse' if isinstance(x, Sparse) else 'dense'} {x.dtype}[rows, {x.shape[1]}]"}
 
 
-def _pick(crew: division.Crew, ids: np.ndarray, weight: np.ndarray, seed: Any, size: int) -> np.ndarray:
+def _pick(owners: ownership.ShardOwnership, ids: np.ndarray, weight: np.ndarray, seed: Any, size: int) -> np.ndarray:
     """This process's rows among the `size` that come first in the order of `fit_bins`."""
     rank = (sample_priority(ids, weight, seed, np).astype(np.int64) << 32) | ids
     first = rank if len(rank) <= size else np.partition(rank, size)[:size]
-    every = _joined(crew.distinct(crew.team.gather_arrays(first=first)), "first")
+    every = _joined(owners.distinct(owners.team.gather_arrays(first=first)), "first")
     return np.flatnonzero(rank <= np.partition(every, size - 1)[size - 1])
 
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hessboost_jax._arithmetic import across
-from hessboost_jax._arithmetic.pytrees import pytree, static
 from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._numerics import collectives
+from hessboost_jax._numerics.pytrees import pytree, static
 from hessboost_jax._sharding.meshes import EVERYWHERE
 from hessboost_jax._sharding.placement import Placement
 
@@ -76,6 +76,6 @@ def first_of_all(data: Dataset, first: Array, counts: Array, tree: Any) -> Any:
         return row
     found = counts[first]
     number = jnp.where(found, data.row_ids[first], total_rows(data))
-    mine = found & (number == across.lowest(number, data.axis))
+    mine = found & (number == collectives.pmin(number, data.axis))
     bits = jax.tree.map(lambda x: jnp.where(mine, lax.bitcast_convert_type(x, jnp.int32), 0), row)
-    return jax.tree.map(lambda x, like: lax.bitcast_convert_type(x, like.dtype), across.total(bits, data.axis), row)
+    return jax.tree.map(lambda x, like: lax.bitcast_convert_type(x, like.dtype), collectives.psum(bits, data.axis), row)

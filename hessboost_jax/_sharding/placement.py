@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
-from hessboost_jax._arithmetic.pytrees import Replaceable, pytree, static
+from hessboost_jax._numerics.pytrees import Replaceable, pytree, static
 from hessboost_jax._sharding.meshes import EVERYWHERE, on_each_device
 
 

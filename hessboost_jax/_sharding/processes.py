@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hessboost_jax._arithmetic.pytrees import is_traced
+from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._settings import functions
 from hessboost_jax._sharding.liveness import Liveness
 
@@ -57,7 +57,7 @@ atexit.register(_liveness.leave)
 
 
 @dataclasses.dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """All processes of the job; or, unless `joint`, this one alone. `call` is the public function that is running."""
 
     call: str
@@ -166,6 +166,6 @@ def is_local(*trees: Any) -> bool:
     return not is_traced(trees) and all(x.is_fully_addressable or x.is_fully_replicated for x in arrays)
 
 
-def team_of(call: str, mesh: Any) -> Team:
+def team_of(call: str, mesh: Any) -> ProcessGroup:
     """The processes that run a call on this mesh."""
-    return Team(call, mesh.is_multi_process)
+    return ProcessGroup(call, mesh.is_multi_process)

@@ -4,7 +4,7 @@ import numpy as np
 from jax import Array
 
 from hessboost_jax._data.queries import Queries, lay_tiles
-from hessboost_jax._sharding.division import Crew, assemble
+from hessboost_jax._sharding.ownership import ShardOwnership, assemble
 from hessboost_jax._sharding.placement import Placement
 
 _KINDS = {"b": "numbers", "i": "numbers", "u": "numbers", "f": "numbers", "U": "strings", "S": "bytes"}
@@ -28,10 +28,10 @@ def plain_ids(queries: Queries) -> np.ndarray:
     return np.array(values, np.int64)
 
 
-def number_queries(crew: Crew, ids: np.ndarray) -> np.ndarray:
+def number_queries(owners: ShardOwnership, ids: np.ndarray) -> np.ndarray:
     """The number of each of this process's queries in the whole data set."""
-    crew.team.agree(group=_KINDS.get(ids.dtype.kind, ids.dtype.name))
-    parts = crew.distinct(crew.team.gather_arrays(ids=ids))
+    owners.team.agree(group=_KINDS.get(ids.dtype.kind, ids.dtype.name))
+    parts = owners.distinct(owners.team.gather_arrays(ids=ids))
     every, counts = np.unique(np.concatenate([part["ids"] for part in parts]), return_counts=True)
     if counts.max() > 1:
         raise ValueError(
@@ -41,21 +41,21 @@ def number_queries(crew: Crew, ids: np.ndarray) -> np.ndarray:
     return np.searchsorted(every, ids).astype(np.int32)
 
 
-def local_queries(crew: Crew, placement: Placement, of_rows: list[np.ndarray], width: int) -> Queries:
+def local_queries(owners: ShardOwnership, placement: Placement, of_rows: list[np.ndarray], width: int) -> Queries:
     """The queries of each shard, whose rows belong to the queries `of_rows`, end to end.
 
     The last query of a shard is empty. Padding rows and padding tiles belong to it, so no slot holds a padding row.
     """
-    width = min(crew.team.gather(width))
+    width = min(owners.team.gather(width))
     numbered = [np.unique(of_row, return_inverse=True, return_counts=True)[1:] for of_row in of_rows]
     laid = [lay_tiles(sizes, width) for _, sizes in numbered]
     shapes = [[len(arrays["bounds"]), len(arrays["place"]), *beyond] for arrays, beyond in laid]
-    shapes = [shape for each in crew.team.gather(shapes) for shape in each]
+    shapes = [shape for each in owners.team.gather(shapes) for shape in each]
     count, tiles, *beyond = (max(shape[k] for shape in shapes if k < len(shape)) for k in range(max(map(len, shapes))))
 
     def padded(arrays: list[np.ndarray], size: int, value: int | None) -> Array:
         blocks = [np.append(x, np.full(size - len(x), x[-1] if value is None else value)) for x in arrays]
-        return assemble(crew, placement, [block.astype(np.int32) for block in blocks])
+        return assemble(owners, placement, [block.astype(np.int32) for block in blocks])
 
     return Queries(
         of_row=padded([of_row for of_row, _ in numbered], placement.size, count - 1),

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from hessboost_jax._arithmetic.pytrees import is_traced, off_mesh
+from hessboost_jax._numerics.pytrees import is_traced, off_mesh
 from hessboost_jax._sharding.meshes import EVERYWHERE, Names, explicit_axes, shard_map, typed_axes, with_members
 
 

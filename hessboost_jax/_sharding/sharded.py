@@ -10,17 +10,17 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from hessboost_jax._arithmetic import hashing
-from hessboost_jax._arithmetic.pytrees import is_traced
-from hessboost_jax._data import columns
+from hessboost_jax._data import row_arrays
 from hessboost_jax._data.dataset import Dataset, hash_table
 from hessboost_jax._data.queries import find_queries
+from hessboost_jax._numerics import hashing
+from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._settings import checks
-from hessboost_jax._sharding import division
-from hessboost_jax._sharding.division import Crew
+from hessboost_jax._sharding import ownership
+from hessboost_jax._sharding.ownership import ShardOwnership
 from hessboost_jax._sharding.part import Part
 from hessboost_jax._sharding.placement import Placement, to_rows, to_slots, to_whole
-from hessboost_jax._sharding.processes import Team, digest, is_local, team_of
+from hessboost_jax._sharding.processes import ProcessGroup, digest, is_local, team_of
 from hessboost_jax._sharding.queries import local_queries, number_queries, plain_ids
 
 _COLUMNS = ("y", "weight", "offset", "margin")
@@ -70,7 +70,7 @@ class Sharded(Dataset):
         if is_traced(self) or not is_local(changes):
             return _replace_whole(self, changes)
         team = team_of("replace", self.placement.mesh)
-        crew, ids = _holdings(team, self.placement)
+        owners, ids = _holdings(team, self.placement)
         if team.joint and "group" not in changes and all(team.gather(_has_rows(changes, self.num_rows))):
             return _replace_whole(self, changes)
         with team.checking():
@@ -78,7 +78,7 @@ class Sharded(Dataset):
         if "group" in changes:
             return shard(own, self.placement.mesh, axis=self.placement.axis, row_ids=np.sort(np.concatenate(ids)))
         team.agree(**_forms(own), changes=sorted(changes))
-        sent = division.send(crew, self.placement, _places(ids), {name: _filled(own, name) for name in changes})
+        sent = ownership.send(owners, self.placement, _places(ids), {name: _filled(own, name) for name in changes})
         return Sharded(dataclasses.replace(self.slots, **sent, weighted=own.weight is not None))
 
     def __repr__(self) -> str:
@@ -109,32 +109,32 @@ def shard(data: Dataset, mesh: Mesh, *, axis: str | Sequence[str] | None = None,
     team = team_of("shard", mesh)
     with team.checking():
         names = _axis_names(mesh, axis)
-        crew = division.find_crew(team, mesh, names)
+        owners = ownership.find_owners(team, mesh, names)
         if stored(data).words.ndim != 2:
             raise ValueError("data is a stack of data sets. Shard one, and call its replace under jax.vmap.")
         if isinstance(data, Sharded):
             held = _holdings(team_of("shard", data.placement.mesh), data.placement)[1]
             data, row_ids = _own_data(data, held, whole=True), np.sort(np.concatenate(held))
-        given = division.check_ids(row_ids, data.num_rows)
+        given = ownership.check_ids(row_ids, data.num_rows)
         query_names = plain_ids(data.queries) if team.joint and data.queries is not None else None
         host = jax.device_get(data)
     devices = [device.id for device in mesh.devices.flat]
     team.agree(mesh=str(dict(mesh.shape)), devices=devices, axis=names, **_forms(host), **_bins(host))
     content = digest(*jax.tree.leaves(host), "" if query_names is None else query_names) if team.joint else ""
-    ids, total = division.number_rows(crew, given, host.num_rows, content)
-    rows = division.divide_rows(crew, host.num_rows, None if host.queries is None else host.queries.of_row)
-    placement = division.place(crew, mesh, names, [ids[own] for own in rows], total)
+    ids, total = ownership.number_rows(owners, given, host.num_rows, content)
+    rows = ownership.divide_rows(owners, host.num_rows, None if host.queries is None else host.queries.of_row)
+    placement = ownership.place(owners, mesh, names, [ids[own] for own in rows], total)
 
     arrays = {name: _filled(host, name) for name in ("words", *_COLUMNS)} | {"query_ids": None}
     queries = None
     if host.queries is not None:
         of_row = host.queries.of_row
-        arrays["query_ids"] = of_row if query_names is None else number_queries(crew, query_names)[of_row]
-        queries = local_queries(crew, placement, [of_row[own] for own in rows], host.queries.width)
-    fingerprint = _joint_fingerprint(crew, host, ids) if team.joint else host.fingerprint
+        arrays["query_ids"] = of_row if query_names is None else number_queries(owners, query_names)[of_row]
+        queries = local_queries(owners, placement, [of_row[own] for own in rows], host.queries.width)
+    fingerprint = _joint_fingerprint(owners, host, ids) if team.joint else host.fingerprint
     return Sharded(
         Part(
-            **division.send(crew, placement, rows, arrays),
+            **ownership.send(owners, placement, rows, arrays),
             # These stay free of the mesh, so that dataset(data.bins, ...) is a local computation.
             **jax.tree.map(jnp.asarray, {"bins": host.bins, "fingerprint": fingerprint}),
             queries=queries,
@@ -153,7 +153,7 @@ def checkable(data: Dataset) -> Dataset:
     """`data` for checks on the host: with its columns in the caller's order if they can be read, else as slots."""
     if not isinstance(data, Sharded) or not is_local(data):
         return stored(data)
-    ids = _holdings(Team("", joint=False), data.placement)[1]
+    ids = _holdings(ProcessGroup("", joint=False), data.placement)[1]
     return dataclasses.replace(_own_data(data, ids, whole=False), queries=data.slots.queries)
 
 
@@ -167,14 +167,14 @@ def given_rows(data: Dataset, value: Any) -> int:
 
 
 def checked_margin(data: Dataset, margin: Any) -> Array:
-    """`columns.finite` for raw predictions that have `given_rows`."""
+    """`row_arrays.finite` for raw predictions that have `given_rows`."""
     rows = given_rows(data, margin)
     if not is_traced(margin) and not is_local(margin):
-        return jax.jit(columns.finite, static_argnums=(0, 2))("margin", margin, rows, None)
+        return jax.jit(row_arrays.finite, static_argnums=(0, 2))("margin", margin, rows, None)
     if rows != data.num_rows:
         assert isinstance(data, Sharded)
         data = _own_data(data, _holdings(team_of("", data.placement.mesh), data.placement)[1], whole=False)
-    return columns.finite("margin", margin, rows, _whole_weight(data) if isinstance(data, Sharded) else data.weight)
+    return row_arrays.finite("margin", margin, rows, _whole_weight(data) if isinstance(data, Sharded) else data.weight)
 
 
 def into_slots(data: Dataset, value: Any) -> Any:
@@ -183,8 +183,8 @@ def into_slots(data: Dataset, value: Any) -> Any:
         return value
     if len(value) == data.num_rows:
         return to_slots(data.placement, value)
-    crew, ids = _holdings(team_of("", data.placement.mesh), data.placement)
-    return division.send(crew, data.placement, _places(ids), value)
+    owners, ids = _holdings(team_of("", data.placement.mesh), data.placement)
+    return ownership.send(owners, data.placement, _places(ids), value)
 
 
 def _axis_names(mesh: Mesh, axis: Any) -> tuple[str, ...]:
@@ -219,9 +219,9 @@ def _bins(data: Dataset) -> dict[str, Any]:
     return {"X": bins.schema, "the bins (see fit_joint_bins)": digest(repr(bins.layout), *jax.tree.leaves(bins))}
 
 
-def _holdings(team: Team, placement: Placement) -> tuple[Crew, list[np.ndarray]]:
-    crew = division.find_crew(team, placement.mesh, placement.axis)
-    return crew, division.held_ids(crew, placement)
+def _holdings(team: ProcessGroup, placement: Placement) -> tuple[ShardOwnership, list[np.ndarray]]:
+    owners = ownership.find_owners(team, placement.mesh, placement.axis)
+    return owners, ownership.held_ids(owners, placement)
 
 
 def _places(ids: list[np.ndarray]) -> list[np.ndarray]:
@@ -233,12 +233,12 @@ def _places(ids: list[np.ndarray]) -> list[np.ndarray]:
 def _own_data(data: Sharded, ids: list[np.ndarray], *, whole: bool) -> Dataset:
     """This process's rows on the host. Unless `whole`, the binned rows are only a shape and there are no queries."""
     slots, rows = data.slots, sum(map(len, ids))
-    fields = division.fetch(ids, {name: getattr(slots, name) for name in _COLUMNS})
+    fields = ownership.fetch(ids, {name: getattr(slots, name) for name in _COLUMNS})
     fields["weight"] = fields["weight"] if slots.weighted else None
     fields["words"] = jax.ShapeDtypeStruct((rows, slots.words.shape[1]), jnp.int32)
     fields["queries"] = None
     if whole:
-        fields["words"], group = division.fetch(ids, (slots.words, slots.query_ids))
+        fields["words"], group = ownership.fetch(ids, (slots.words, slots.query_ids))
         fields["queries"] = None if group is None else find_queries(group, rows)
     return Dataset(**fields, bins=slots.bins, fingerprint=slots.fingerprint)
 
@@ -266,14 +266,14 @@ def _whole_weight(data: Sharded) -> Array | None:
 
 def _columns(data: Sharded, changes: dict[str, Any]) -> dict[str, Any]:
     rows, result = data.num_rows, {}
-    weight = columns.weights(changes["weight"], rows) if "weight" in changes else _whole_weight(data)
+    weight = row_arrays.weights(changes["weight"], rows) if "weight" in changes else _whole_weight(data)
     for name, value in changes.items():
         if name == "weight":
             result[name] = jnp.ones(rows, jnp.float32) if weight is None else weight
         elif name == "y":
-            result[name] = columns.labels(value, rows, weight)
+            result[name] = row_arrays.labels(value, rows, weight)
         else:
-            result[name] = None if value is None else columns.finite(name, value, rows, weight)
+            result[name] = None if value is None else row_arrays.finite(name, value, rows, weight)
     return to_slots(data.placement, result)
 
 
@@ -287,10 +287,10 @@ def _hash_rows(words: Array, ids: Array) -> Array:
     return hashing.draw(hashing.draw(column[None], ids[:, None]), words).sum(dtype=jnp.uint32)
 
 
-def _joint_fingerprint(crew: Crew, data: Dataset, ids: np.ndarray) -> np.uint32:
+def _joint_fingerprint(owners: ShardOwnership, data: Dataset, ids: np.ndarray) -> np.uint32:
     """The fingerprint that one process would have found for all the rows."""
-    shares = crew.team.gather([int(_hash_rows(data.words, ids)), bool(data.fingerprint)])
-    value = np.uint32(sum(share for share, _ in crew.distinct(shares)) % 2**32)
+    shares = owners.team.gather([int(_hash_rows(data.words, ids)), bool(data.fingerprint)])
+    value = np.uint32(sum(share for share, _ in owners.distinct(shares)) % 2**32)
     for table in jax.tree.leaves(data.bins):
         value = hashing.draw(value, np.asarray(hash_table(table)))
     return value | np.uint32(1) if all(trusted for _, trusted in shares) else np.uint32(0)

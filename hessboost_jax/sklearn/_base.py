@@ -8,17 +8,17 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 
-from hessboost_jax._boosting.fit import fit
-from hessboost_jax._data import columns
+from hessboost_jax._data import row_arrays
 from hessboost_jax._data.frames import is_frame
 from hessboost_jax._data.schema import numeric_array
+from hessboost_jax._fit.fit import fit
 from hessboost_jax._formats import param_names
+from hessboost_jax._model.importance import feature_importance
+from hessboost_jax._model.model import Model
+from hessboost_jax._model.predict import predict
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.objective import Objective
-from hessboost_jax._trees.importance import feature_importance
-from hessboost_jax._trees.model import Model
-from hessboost_jax._trees.predict import predict
-from hessboost_jax.sklearn._evaluation import Rows, evaluation_sets
+from hessboost_jax.sklearn._evaluation import EvalSet, evaluation_sets
 from hessboost_jax.sklearn._parameters import IMPORTANCE_KINDS, Parameters, settings
 from hessboost_jax.sklearn._training import fit_padded
 
@@ -62,13 +62,13 @@ class Estimator(Parameters, BaseEstimator):
         """
         per_set = {"eval_sample_weight": eval_sample_weight, "eval_init_score": eval_init_score}
         sets = evaluation_sets(eval_set, eval_X, eval_y, eval_names, **per_set)
-        return self._fit(Rows(X, y, sample_weight, init_score), sets, eval_metric, categorical_feature, init_model)
+        return self._fit(EvalSet(X, y, sample_weight, init_score), sets, eval_metric, categorical_feature, init_model)
 
     def _learn_labels(self, y: Any, weight: Any, start: Any) -> dict[str, Any]:
         """Notes what `_columns` needs, and returns the settings for these labels. `start` is `init_model`."""
         raise NotImplementedError
 
-    def _columns(self, rows: Rows, training: bool) -> tuple[Any, dict[str, Any]]:
+    def _columns(self, rows: EvalSet, training: bool) -> tuple[Any, dict[str, Any]]:
         """The labels and the other columns, as `hessboost_jax.fit` takes them."""
         raise NotImplementedError
 
@@ -77,7 +77,7 @@ class Estimator(Parameters, BaseEstimator):
             return default if self.objective is None else self.objective
         return checks.choice("objective", param_names.OBJECTIVES.get(self.objective, self.objective), allowed)
 
-    def _fit(self, rows: Rows, sets: dict[str, Rows], metrics: Any, categorical: Any, start: Any) -> Self:
+    def _fit(self, rows: EvalSet, sets: dict[str, EvalSet], metrics: Any, categorical: Any, start: Any) -> Self:
         model = start
         if isinstance(start, Estimator):
             check_is_fitted(start)
@@ -158,12 +158,12 @@ class Estimator(Parameters, BaseEstimator):
 
 def as_numbers(name: str, value: Any) -> Any:
     """`value` with NaN for what is null or masked. scikit-learn's checks would drop a mask."""
-    return numeric_array(name, value) if isinstance(value, np.ma.MaskedArray) else columns.plain(name, value)
+    return numeric_array(name, value) if isinstance(value, np.ma.MaskedArray) else row_arrays.plain(name, value)
 
 
 def as_weights(weight: Any, rows: int) -> np.ndarray:
     """Checked weights in float64, from one for each row, one for all, or None."""
     weight = 1 if weight is None else as_numbers("sample_weight", weight)
     weight = np.full(rows, weight, np.float64) if np.isscalar(weight) else np.asarray(weight, np.float64)
-    columns.weights(weight, rows)
+    row_arrays.weights(weight, rows)
     return weight

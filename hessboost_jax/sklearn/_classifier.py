@@ -10,12 +10,12 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d
 
-from hessboost_jax._data import columns
+from hessboost_jax._data import row_arrays
+from hessboost_jax._model.model import Model
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._settings.objective import Objective
-from hessboost_jax._trees.model import Model
 from hessboost_jax.sklearn._base import Estimator, as_weights
-from hessboost_jax.sklearn._evaluation import Rows
+from hessboost_jax.sklearn._evaluation import EvalSet
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
@@ -49,12 +49,12 @@ class HessboostClassifier(ClassifierMixin, Estimator):
             raise ValueError(f"This objective is for two classes, but y has {count}.")
         return {"objective": objective, "num_classes": max(count, 2) if objective == "multiclass" else None}
 
-    def _columns(self, rows: Rows, training: bool) -> tuple[Any, dict[str, Any]]:
+    def _columns(self, rows: EvalSet, training: bool) -> tuple[Any, dict[str, Any]]:
         y = _labels(rows.y, warn=True)
         distinct, places = np.unique(y, return_inverse=True)
         number = {label: place for place, label in enumerate(self.classes_.tolist())}
         codes = np.array([number.get(label, -1) for label in distinct.tolist()], np.int32)[places]
-        columns.refuse_rows("y", y, codes >= 0, "one of the classes of training")
+        row_arrays.refuse_rows("y", y, codes >= 0, "one of the classes of training")
         weight = None if rows.weight is None else as_weights(rows.weight, len(y))
         if training and self.class_weight is not None:
             weight = as_weights(weight, len(y))
@@ -104,11 +104,11 @@ def _classes(labels: np.ndarray, model: Model | None) -> np.ndarray:
 
 def _labels(y: Any, warn: bool) -> np.ndarray:
     if np.ma.is_masked(y):
-        columns.refuse_rows("y", np.full(len(y), "masked"), ~y.mask, "known")
+        row_arrays.refuse_rows("y", np.full(len(y), "masked"), ~y.mask, "known")
     y = column_or_1d(y, warn=warn)
     if y.dtype.kind == "f":
-        columns.refuse_rows("y", y, np.isfinite(y), "finite")
+        row_arrays.refuse_rows("y", y, np.isfinite(y), "finite")
     elif y.dtype == object:
         known = [isinstance(label, str) or (np.isscalar(label) and label == label) for label in y]
-        columns.refuse_rows("y", y, np.array(known, bool), "known")
+        row_arrays.refuse_rows("y", y, np.array(known, bool), "known")
     return y

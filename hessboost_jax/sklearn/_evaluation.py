@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 
-class Rows(NamedTuple):
+class EvalSet(NamedTuple):
     """A data set as the caller gave it."""
 
     x: Any
@@ -14,8 +14,8 @@ class Rows(NamedTuple):
     qid: Any = None
 
 
-def evaluation_sets(pairs: Any, x: Any, y: Any, names: Any, **columns: Any) -> dict[str, Rows]:
-    """`columns` are the arguments with an entry for each set, in the order of the last fields of `Rows`."""
+def evaluation_sets(pairs: Any, x: Any, y: Any, names: Any, **columns: Any) -> dict[str, EvalSet]:
+    """`columns` are the arguments with an entry for each set, in the order of the last fields of `EvalSet`."""
     if x is not None or y is not None:
         if pairs is not None or x is None or y is None:
             raise ValueError("Give either eval_set, or both eval_X and eval_y.")
@@ -29,7 +29,7 @@ def evaluation_sets(pairs: Any, x: Any, y: Any, names: Any, **columns: Any) -> d
     if len(set(names)) < len(names):
         raise ValueError(f"eval_names must be distinct; got {names}.")
     rest = zip(*(_one_each(name, value, len(pairs)) for name, value in columns.items()), strict=True)
-    return {name: Rows(*pair, *own) for name, pair, own in zip(names, pairs, rest, strict=True)}
+    return {name: EvalSet(*pair, *own) for name, pair, own in zip(names, pairs, rest, strict=True)}
 
 
 def _are_pairs(items: Any, kind: Any) -> bool:

@@ -9,13 +9,13 @@ import numpy as np
 from jax import Array
 from sklearn.utils.validation import check_consistent_length, column_or_1d
 
-from hessboost_jax._boosting.padding import pad_rows
-from hessboost_jax._data import columns
+from hessboost_jax._data import row_arrays
 from hessboost_jax._data.queries import Queries, find_queries
+from hessboost_jax._fit.padding import pad_rows
 from hessboost_jax._objectives import ranks
 from hessboost_jax._settings.config import Config
 from hessboost_jax.sklearn._base import Estimator, as_numbers, as_weights
-from hessboost_jax.sklearn._evaluation import Rows, evaluation_sets
+from hessboost_jax.sklearn._evaluation import EvalSet, evaluation_sets
 
 _SCORED_RANKS = 10
 
@@ -68,13 +68,13 @@ class HessboostRanker(Estimator):
         sets = evaluation_sets(
             eval_set, eval_X, eval_y, eval_names, **per_set, eval_group=eval_group, eval_qid=eval_qid
         )
-        rows = Rows(X, y, sample_weight, init_score, group, qid)
+        rows = EvalSet(X, y, sample_weight, init_score, group, qid)
         return self._fit(rows, sets, eval_metric, categorical_feature, init_model)
 
     def _learn_labels(self, y: Any, weight: Any, start: Any) -> dict[str, Any]:
         return {"objective": self._objective("lambdarank", ("lambdarank",))}
 
-    def _columns(self, rows: Rows, training: bool) -> tuple[Any, dict[str, Any]]:
+    def _columns(self, rows: EvalSet, training: bool) -> tuple[Any, dict[str, Any]]:
         y = column_or_1d(as_numbers("y", rows.y), dtype=np.float32, warn=True)
         if (rows.qid is None) == (rows.group is None):
             raise ValueError(
@@ -82,7 +82,7 @@ class HessboostRanker(Estimator):
                 "eval_qid or eval_group. Pipelines and searches pass qid on once you call "
                 "sklearn.set_config(enable_metadata_routing=True)."
             )
-        ids = _ids(rows.group, len(y)) if rows.qid is None else columns.query_ids(rows.qid)
+        ids = _ids(rows.group, len(y)) if rows.qid is None else row_arrays.query_ids(rows.qid)
         weight = None if rows.weight is None else as_weights(rows.weight, len(y))
         return y, {"weight": weight, "offset": rows.offset, "group": ids}
 
@@ -92,10 +92,10 @@ class HessboostRanker(Estimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, qid: Any = None, group: Any = None) -> float:
         """The metric "ndcg@10". `qid` and `group` are as in `fit`."""
-        y, others = self._columns(Rows(X, y, sample_weight, None, group, qid), False)
+        y, others = self._columns(EvalSet(X, y, sample_weight, None, group, qid), False)
         gains = ranks.label_gains(Config(objective="lambdarank", label_gain=self.label_gain))
         (rule, holds), weight = ranks.grade_rule(gains), as_weights(sample_weight, len(y)).astype(np.float32)
-        columns.refuse_rows("y", y, holds(y), rule, columns.counted(weight))
+        row_arrays.refuse_rows("y", y, holds(y), rule, row_arrays.counted(weight))
         check_consistent_length(scores := self.predict(X).astype(np.float32), y)
         arrays, queries = pad_rows((scores, y, weight), find_queries(others["group"], len(y)))
         return float(_ndcg(queries, tuple(gains.tolist()), *arrays))

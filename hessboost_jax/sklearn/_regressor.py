@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_array, column_or_1d
 from hessboost_jax._settings.config import OBJECTIVES
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax.sklearn._base import Estimator, as_numbers, as_weights
-from hessboost_jax.sklearn._evaluation import Rows
+from hessboost_jax.sklearn._evaluation import EvalSet
 
 _OBJECTIVES = tuple(name for name in OBJECTIVES if name not in ("binary", "multiclass", "lambdarank"))
 
@@ -37,7 +37,7 @@ class HessboostRegressor(RegressorMixin, Estimator):
             warnings.warn("alpha counts only for 'quantile' and 'huber'. The L1 penalty is reg_alpha.", stacklevel=4)
         return {"objective": objective}
 
-    def _columns(self, rows: Rows, training: bool) -> tuple[Any, dict[str, Any]]:
+    def _columns(self, rows: EvalSet, training: bool) -> tuple[Any, dict[str, Any]]:
         y = check_array(as_numbers("y", rows.y), ensure_2d=False, dtype=np.float64, ensure_all_finite=False)
         y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
         return y, {"weight": None if rows.weight is None else as_weights(rows.weight, len(y)), "offset": rows.offset}

@@ -5,19 +5,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from hessboost_jax._boosting import fit, padding, validation
-from hessboost_jax._boosting.chunks import run_chunks
-from hessboost_jax._boosting.diagnostics import warn_if_loss_stalls
-from hessboost_jax._boosting.interrupt import Interrupted
+from hessboost_jax._boosting import validation
 from hessboost_jax._boosting.start import init
 from hessboost_jax._boosting.status import refuse_conflicts
 from hessboost_jax._data.bins import fit_bins
 from hessboost_jax._data.dataset import dataset
 from hessboost_jax._data.inputs import read_features
+from hessboost_jax._fit import fit, padding
+from hessboost_jax._fit.diagnostics import warn_if_loss_stalls
+from hessboost_jax._fit.host_loop import run_chunks
+from hessboost_jax._fit.interrupt import Interrupted
+from hessboost_jax._model.model import Model
 from hessboost_jax._objectives.metrics import normalise_metrics
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
-from hessboost_jax._trees.model import Model
 
 
 def fit_padded(

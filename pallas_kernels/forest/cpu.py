@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels import native
 from pallas_kernels.forest.xla import MISSING, Tree
-from pallas_kernels.native import gather, read, repeat
+from pallas_kernels.runtime import cpu_loops
+from pallas_kernels.runtime.cpu_loops import gather, read, repeat
 
 _BLOCK_ROWS = 128
 _FEWEST_WALKS = 1 << 18
@@ -74,7 +74,7 @@ def _find_leaves(nodes: _Nodes, sets: Array | None, tree: Array, depth: Array, b
         if not levels:
             return jnp.full(_BLOCK_ROWS, node)
         child, line, threshold = (read(array, tree, node) for array in (nodes.child, nodes.line, nodes.threshold))
-        right = native.block(block, (_BLOCK_ROWS,), line) > threshold
+        right = cpu_loops.block(block, (_BLOCK_ROWS,), line) > threshold
         return lax.select(right, by_vectors(child + 1, levels - 1), by_vectors(child, levels - 1))
 
     def descend(_: Array, node: Array) -> Array:
@@ -93,7 +93,7 @@ def _find_leaves(nodes: _Nodes, sets: Array | None, tree: Array, depth: Array, b
 def add_rounds(
     trees: Tree, values: Array, keys: Array, is_categorical: np.ndarray, base: Array, start: Array, stop: Array
 ) -> Array:
-    """See the package. Call it under `native.choose`, if it `pays`."""
+    """See the package. Call it under `cpu_loops.choose`, if it `pays`."""
     (rounds, count, _, per_leaf), (rows, features) = values.shape, keys.shape
 
     def add_all(_: Array, sums: Array) -> Array:
@@ -105,18 +105,18 @@ def add_rounds(
 
         def add_block(number: Array, sums: Array) -> Array:
             first = jnp.minimum(number * _BLOCK_ROWS, rows - _BLOCK_ROWS)
-            own = native.block(keys, (_BLOCK_ROWS, features), first).T
+            own = cpu_loops.block(keys, (_BLOCK_ROWS, features), first).T
             block = jnp.concatenate([own, own - 1]).ravel()
 
             def add_tree(step: Array, total: Array) -> Array:
                 tree = earliest + step
                 leaf = _find_leaves(nodes, sets, tree, read(depths, tree), block)
                 added = gather(leaves, tree, leaf[None], jnp.arange(per_leaf, dtype=jnp.int32)[:, None])
-                return native.add(total, added, lax.rem(tree, np.int32(count)) * per_leaf)
+                return cpu_loops.add(total, added, lax.rem(tree, np.int32(count)) * per_leaf)
 
             total = repeat(end - earliest, add_tree, jnp.broadcast_to(base[:, None], (len(base), _BLOCK_ROWS)))
-            return native.write(sums, total, 0, first)
+            return cpu_loops.write(sums, total, 0, first)
 
         return repeat(-(-rows // _BLOCK_ROWS), add_block, sums)
 
-    return native.loop(1, add_all, jnp.zeros((len(base), rows), jnp.float32))
+    return cpu_loops.loop(1, add_all, jnp.zeros((len(base), rows), jnp.float32))

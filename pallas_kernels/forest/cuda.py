@@ -15,8 +15,8 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.forest.xla import MISSING, Tree
-from pallas_kernels.simt import Launcher, thread
-from pallas_kernels.simt.thread import Memory
+from pallas_kernels.runtime.simt import Launcher, thread
+from pallas_kernels.runtime.simt.thread import Memory
 
 _TREES_AT_ONCE = 4
 _FEATURES, _LEAVES = 1 << 13, 1 << 16

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_kernels import native
-from pallas_kernels.native import gather, read, repeat
 from pallas_kernels.packing import WINDOW, Packing, read_field, word_of
+from pallas_kernels.runtime import cpu_loops
+from pallas_kernels.runtime.cpu_loops import gather, read, repeat
 
 _GROUP_WORDS = 8
 
 
 def _add_narrow(cells: Array, words: Array, row: Array, added: Array, count: Array, narrow: int) -> Array:
     needed = -(-narrow // 4)
-    groups = -(-needed // (_GROUP_WORDS if len(words) >= native.MANY_ROWS else 1))
+    groups = -(-needed // (_GROUP_WORDS if len(words) >= cpu_loops.MANY_ROWS else 1))
     width = -(-needed // groups)
     whole, rest = (0, narrow) if groups == 1 else divmod(needed, width)
 
@@ -29,7 +29,7 @@ def _add_narrow(cells: Array, words: Array, row: Array, added: Array, count: Arr
             value, own = read(added, place), [read(copied, place, word) for word in range(copied.shape[1])]
             for column in range(columns):
                 bin_ = (own[column // 4] >> 8 * (column % 4)) & 255
-                cells = native.add(cells, value, (first * 4 + column) * WINDOW + bin_)
+                cells = cpu_loops.add(cells, value, (first * 4 + column) * WINDOW + bin_)
             return cells
 
         return repeat(count, add_row, cells)
@@ -45,31 +45,35 @@ def _add_wide(cells: Array, words: Array, row: Array, added: Array, count: Array
     def add_column(column: Array, cells: Array) -> Array:
         field, window = read(table, column, 0), read(table, column, 1)
         cell = window * WINDOW + read_field(gather(words, row, word_of(field)), field)
-        return repeat(count, lambda place, cells: native.add(cells, read(added, place), read(cell, place)), cells)
+        return repeat(count, lambda place, cells: cpu_loops.add(cells, read(added, place), read(cell, place)), cells)
 
     return repeat(len(table), add_column, cells)
 
 
-def accumulate(store: Array, words: Array, values: Array, order: Array, runs: Array, packing: Packing) -> Array:
+def accumulate(
+    histograms: Array, words: Array, values: Array, order: Array, row_ranges: Array, packing: Packing
+) -> Array:
     """See the package."""
-    (members, nodes, _), pairs, windows = runs.shape, store.shape[2], store.shape[4]
+    (members, nodes, _), pairs, windows = row_ranges.shape, histograms.shape[2], histograms.shape[4]
     # With several groups, a longer chunk repays bringing each group's cells into the cache.
-    chunk = 128 if packing.narrow <= 4 * _GROUP_WORDS or len(words) < native.MANY_ROWS else 1024
+    chunk = 128 if packing.narrow <= 4 * _GROUP_WORDS or len(words) < cpu_loops.MANY_ROWS else 1024
 
-    def fill(job: Array, store: Array) -> Array:
-        member, node, pair = native.unravel(job, members, nodes, pairs)
-        begin, size, slot = (read(runs, member, node, k) for k in range(3))
+    def fill(job: Array, histograms: Array) -> Array:
+        member, node, pair = cpu_loops.unravel(job, members, nodes, pairs)
+        begin, size, slot = (read(row_ranges, member, node, k) for k in range(3))
 
         def add_chunk(number: Array, cells: Array) -> Array:
             last = size - 1 - number * chunk
             row = gather(order, member, begin + number * chunk + jnp.minimum(jnp.arange(chunk, dtype=jnp.int32), last))
-            both = native.join_halves(*(gather(values, member, pair, row, k) for k in range(2)))
+            both = cpu_loops.join_halves(*(gather(values, member, pair, row, k) for k in range(2)))
             added, count = jnp.where(row < 0, 0, both), jnp.minimum(last + 1, chunk)
             if packing.narrow:
                 cells = _add_narrow(cells, words, row, added, count, packing.narrow)
             return _add_wide(cells, words, row, added, count, packing) if packing.wide else cells
 
-        cells = repeat(native.turns(size, chunk), add_chunk, jnp.zeros(windows * WINDOW, jnp.int64))
-        return native.add(store, native.split_halves(cells.reshape(windows, WINDOW).T, 2), member, slot, pair)
+        cells = repeat(cpu_loops.turns(size, chunk), add_chunk, jnp.zeros(windows * WINDOW, jnp.int64))
+        return cpu_loops.add(
+            histograms, cpu_loops.split_halves(cells.reshape(windows, WINDOW).T, 2), member, slot, pair
+        )
 
-    return native.loop(members * nodes * pairs, fill, store)
+    return cpu_loops.loop(members * nodes * pairs, fill, histograms)

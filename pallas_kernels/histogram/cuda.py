@@ -16,8 +16,8 @@ import numpy as np
 from jax import Array
 
 from pallas_kernels.packing import GROUP, SPAN, WINDOW, Packing, read_field, word_of
-from pallas_kernels.simt import Launcher, teamwork, thread
-from pallas_kernels.simt.thread import WARP, Memory, divmod_
+from pallas_kernels.runtime.simt import Launcher, teamwork, thread
+from pallas_kernels.runtime.simt.thread import WARP, Memory, divmod_
 
 _CACHED_ROWS = 1 << 19
 """Up to here the rows fit in the cache, and the order of reading them does not matter."""
@@ -48,19 +48,30 @@ _DOUBLE_WORDS = 1 << 24
 
 def accumulate(
     launch: Launcher,
-    store: Array,
+    histograms: Array,
     words: Array,
     values: Array,
     order: Array,
-    runs: Array,
+    row_ranges: Array,
     packing: Packing,
-    levels: int | None = None,
+    packed_levels: int | None = None,
 ) -> Array:
     """See the package."""
     if packing.narrow:
         fits = packing.narrow_windows % _DOUBLE.windows == 0 and 4 * _DOUBLE.cells < launch.shared_bytes
-        tile = _DOUBLE if fits and levels is None and words.size >= _DOUBLE_WORDS else _SINGLE
-        store = _fill(launch, tile, store, words, values, order, runs, levels, range(packing.narrow_windows), None)
+        tile = _DOUBLE if fits and packed_levels is None and words.size >= _DOUBLE_WORDS else _SINGLE
+        histograms = _fill(
+            launch,
+            tile,
+            histograms,
+            words,
+            values,
+            order,
+            row_ranges,
+            packed_levels,
+            range(packing.narrow_windows),
+            None,
+        )
     if packing.wide:
         windows = range(packing.narrow_windows, packing.windows)
         fields = packing.fields()[packing.narrow :]
@@ -68,16 +79,27 @@ def accumulate(
             (field, first) for field, size in zip(fields, packing.wide, strict=True) for first in range(0, size, SPAN)
         ]
         spans += [(0, 1 << 16)] * (len(windows) // 4 - len(spans))
-        store = _fill(launch, _SINGLE, store, words, values, order, runs, levels, windows, np.array(spans, np.int32))
-    return store
+        histograms = _fill(
+            launch,
+            _SINGLE,
+            histograms,
+            words,
+            values,
+            order,
+            row_ranges,
+            packed_levels,
+            windows,
+            np.array(spans, np.int32),
+        )
+    return histograms
 
 
-def _share_runs(runs: Memory, member: Array, block: Array, blocks: int, step: int, job: Memory) -> None:
+def _share_ranges(row_ranges: Memory, member: Array, block: Array, blocks: int, step: int, job: Memory) -> None:
     """Gives each run blocks by its size. Sets `job` to this block's run, its number among them, and their count."""
-    lane, nodes = thread.number(), runs.shape[1]
+    lane, nodes = thread.number(), row_ranges.shape[1]
     each = -(-nodes // WARP)
     own = [lane * each + k for k in range(each)]
-    fields = [[runs.load((member, node, k), node < nodes) for k in range(3)] for node in own]
+    fields = [[row_ranges.load((member, node, k), node < nodes) for k in range(3)] for node in own]
     sizes = [size for _, size, _ in fields]
     total = thread.across_warp("add", sum(sizes[1:], sizes[0]))
     live = thread.across_warp("add", sum(jnp.minimum(size, 1) for size in sizes))
@@ -97,26 +119,28 @@ def _share_runs(runs: Memory, member: Array, block: Array, blocks: int, step: in
 def _fill(
     launch: Launcher,
     tile: _Tile,
-    store: Array,
+    histograms: Array,
     words: Array,
     values: Array,
     order: Array,
-    runs: Array,
-    levels: int | None,
+    row_ranges: Array,
+    packed_levels: int | None,
     windows: range,
     spans: np.ndarray | None,
 ) -> Array:
     """Fills some windows: of narrow columns, or of wide ones with each thread's (field, first bin)."""
-    (members, _, pairs, *_), groups, team = store.shape, len(windows) // tile.windows, tile.windows // 4
+    (members, _, pairs, *_), groups, team = histograms.shape, len(windows) // tile.windows, tile.windows // 4
     at_once = launch.processors * tile.resident
     # Where groups and members already fill the card, more blocks still even out the work.
     blocks = max(at_once // (groups * pairs * members), min(len(words) >> 14, 24), 4)
     blocks = min(blocks, len(words) // tile.step + 1)
 
-    def histogram(words: Memory, values: Memory, order: Memory, runs: Memory, spans: Any, store: Memory) -> None:
+    def histogram(
+        words: Memory, values: Memory, order: Memory, row_ranges: Memory, spans: Any, histograms: Memory
+    ) -> None:
         (pair, group), member, lane = divmod_(thread.block(0), groups), thread.block(2), thread.number()
         table, job = thread.shared(tile.cells), thread.shared(8)
-        thread.when(lane < WARP)(lambda: _share_runs(runs, member, thread.block(1), blocks, tile.step, job))
+        thread.when(lane < WARP)(lambda: _share_ranges(row_ranges, member, thread.block(1), blocks, tile.step, job))
         teamwork.fill(table, 0, tile.threads)
         thread.barrier()
         (begin, size, slot, number), count = job.load_many(0, 4), job[4]
@@ -132,7 +156,7 @@ def _fill(
                 origin, direction = jnp.where(falls, begin + size - 1, begin), jnp.where(falls, -1, 1)
 
             def add(cell: Array, value: Array, other: Array) -> None:
-                if levels is None:
+                if packed_levels is None:
                     table.add(cell, value)
                     table.add(cell ^ 1, other)
                 else:
@@ -151,7 +175,7 @@ def _fill(
                 ]
                 following = listed(first + count * tile.step)
                 for word, value, other in loaded:
-                    if levels is None:
+                    if packed_levels is None:
                         value, other = jnp.where(parity == 1, other, value), jnp.where(parity == 1, value, other)
                     if field is None:
                         for k in range(4):
@@ -175,9 +199,9 @@ def _fill(
                 for k in range(0, tile.cells, tile.threads):
                     total = read(lane + k)
                     index = member, slot, pair, bin_ + k // (2 * tile.windows), window, cell & 1
-                    store.add(index, total, total != 0)
+                    histograms.add(index, total, total != 0)
 
-            if levels is None:
+            if packed_levels is None:
                 add_stretch(number * tile.step, size)
                 flush(table.load)
                 return
@@ -187,7 +211,7 @@ def _fill(
                 return jnp.where(cell & 1 == 0, (a >> 16) + (b >> 16), (a & 0xFFFF) + (b & 0xFFFF))
 
             # A window's two cells hold the even and the odd rows. They are emptied before a half can overflow.
-            reach = 65535 // (levels * tile.step // 2) * tile.step * count
+            reach = 65535 // (packed_levels * tile.step // 2) * tile.step * count
 
             def add_and_empty(first: Array, _: None) -> None:
                 add_stretch(first, jnp.minimum(first + reach, size))
@@ -198,5 +222,7 @@ def _fill(
 
             thread.loop(number * tile.step, size, add_and_empty, None, reach)
 
-    grid = (groups * pairs, max(blocks, (blocks + 1) // 2 + runs.shape[1]), members)
-    return launch(histogram, grid, tile.threads, reads=(words, values, order, runs, spans), updates=[store])[0]
+    grid = (groups * pairs, max(blocks, (blocks + 1) // 2 + row_ranges.shape[1]), members)
+    return launch(histogram, grid, tile.threads, reads=(words, values, order, row_ranges, spans), updates=[histograms])[
+        0
+    ]

@@ -6,40 +6,42 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels import native
-from pallas_kernels.chunks import chunk_size, fold_nodes, fold_run
 from pallas_kernels.histogram import cpu
 from pallas_kernels.packing import WINDOW, Packing
+from pallas_kernels.runtime import cpu_loops
+from pallas_kernels.runtime.chunks import chunk_size, fold_nodes, fold_run
 
 _ADD_PAIRS = lax.ScatterDimensionNumbers((2,), (0,), (0,))
 
 
 def accumulate(
-    store: Array,
+    histograms: Array,
     words: Array,
     values: Array,
     order: Array,
-    runs: Array,
+    row_ranges: Array,
     packing: Packing,
-    levels: int | None = None,
+    packed_levels: int | None = None,
     *,
     on_cpu: bool = True,
 ) -> Array:
-    """See the package. `levels` is not used: unpacking a histogram would cost more than a chunk saves."""
+    """See the package. `packed_levels` is not used: unpacking a histogram would cost more than a chunk saves."""
     by_loop = functools.partial(cpu.accumulate, packing=packing)
     by_scatter = functools.partial(_scatter, packing=packing, on_cpu=on_cpu)
-    return native.choose(by_loop, by_scatter, store, store, words, values, order, runs, wanted=on_cpu)
+    return cpu_loops.choose(
+        by_loop, by_scatter, histograms, histograms, words, values, order, row_ranges, wanted=on_cpu
+    )
 
 
 def _scatter(
-    store: Array, words: Array, values: Array, order: Array, runs: Array, packing: Packing, on_cpu: bool
+    histograms: Array, words: Array, values: Array, order: Array, row_ranges: Array, packing: Packing, on_cpu: bool
 ) -> Array:
-    rows, pairs, windows = len(words), store.shape[2], store.shape[4]
+    rows, pairs, windows = len(words), histograms.shape[2], histograms.shape[4]
     columns = packing.first_windows()[None]
     chunk = min(chunk_size(rows, on_cpu), max(1, (1 << 23) // (columns.size * pairs)))
 
-    def fill(job: Array, store: Array) -> Array:
-        member, node = (operation(job, np.int32(runs.shape[1])) for operation in (lax.div, lax.rem))
+    def fill(job: Array, histograms: Array) -> Array:
+        member, node = (operation(job, np.int32(row_ranges.shape[1])) for operation in (lax.div, lax.rem))
 
         def add_chunk(first: Array, inside: Array, cells: Array) -> Array:
             listed = lax.dynamic_slice(order, (member, first), (1, chunk))[0]
@@ -52,11 +54,11 @@ def _scatter(
             )
             return lax.scatter_add(cells, cell[..., None], added, _ADD_PAIRS, mode="promise_in_bounds")
 
-        begin, size, slot = runs[member, node]
+        begin, size, slot = row_ranges[member, node]
         cells = fold_run(add_chunk, jnp.zeros((WINDOW * windows, 2 * pairs), jnp.int32), rows, begin, size, chunk)
         cells = cells.reshape(1, 1, WINDOW, windows, pairs, 2).transpose(0, 1, 4, 2, 3, 5)
         # The store is never reshaped, or XLA would copy it.
         place = (member, slot, *[np.int32(0)] * 4)
-        return lax.dynamic_update_slice(store, lax.dynamic_slice(store, place, cells.shape) + cells, place)
+        return lax.dynamic_update_slice(histograms, lax.dynamic_slice(histograms, place, cells.shape) + cells, place)
 
-    return fold_nodes(fill, store, runs.shape[0] * runs.shape[1])
+    return fold_nodes(fill, histograms, row_ranges.shape[0] * row_ranges.shape[1])

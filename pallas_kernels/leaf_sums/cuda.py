@@ -6,8 +6,8 @@ from jax import Array
 
 from pallas_kernels.leaf_sums import BLOCK_ROWS, Digits
 from pallas_kernels.packing import round_up
-from pallas_kernels.simt import Launcher, teamwork, thread
-from pallas_kernels.simt.thread import Memory
+from pallas_kernels.runtime.simt import Launcher, teamwork, thread
+from pallas_kernels.runtime.simt.thread import Memory
 
 _THREADS = 1024
 _UNROLL = 2

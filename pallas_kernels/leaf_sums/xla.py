@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels import native
 from pallas_kernels.leaf_sums import BLOCK_ROWS, Digits, cpu
+from pallas_kernels.runtime import cpu_loops
 
 
 def leaf_sums(
@@ -16,8 +16,8 @@ def leaf_sums(
     """See the package."""
     result = jax.ShapeDtypeStruct((*first.shape[:2], -(-leaf.shape[1] // BLOCK_ROWS), 2, 3, leaves), jnp.int32)
     by_loop, by_scatter = (functools.partial(way, digits=digits, leaves=leaves) for way in (cpu.leaf_sums, _scatter))
-    wanted = on_cpu and leaf.shape[1] >= native.MANY_ROWS
-    return native.choose(by_loop, by_scatter, result, leaf, first, second, factors, wanted=wanted)
+    wanted = on_cpu and leaf.shape[1] >= cpu_loops.MANY_ROWS
+    return cpu_loops.choose(by_loop, by_scatter, result, leaf, first, second, factors, wanted=wanted)
 
 
 def _scatter(leaf: Array, first: Array, second: Array, factors: Array, digits: Digits, leaves: int) -> Array:

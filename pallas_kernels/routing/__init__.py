@@ -6,7 +6,7 @@
 
 `columns` is None, or the same bins from `Packing.by_column`.
 
-A node's active rows are a run of `Rows.order`, in any order. The root's run is the whole list, with -1 in place of
+A node's active rows are a run of `RowPartition.order`, in any order. The root's run is the whole list, with -1 in place of
 inactive rows. A left child's run starts where its parent's did, and a right child's ends where its parent's did.
 """
 
@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array
 
 
-class Rows(NamedTuple):
+class RowPartition(NamedTuple):
     """`order` is int32[members, rows]. `private` is the backend's own."""
 
     order: Array

@@ -6,10 +6,10 @@ The private array has scratch space for a run's left rows, the same for its righ
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels import native
-from pallas_kernels.native import block, gather, read, repeat, write
 from pallas_kernels.packing import read_field, word_of
-from pallas_kernels.routing import Rows, Splits, Wave, goes_right
+from pallas_kernels.routing import RowPartition, Splits, Wave, goes_right
+from pallas_kernels.runtime import cpu_loops
+from pallas_kernels.runtime.cpu_loops import block, gather, read, repeat, write
 
 _CHUNK = 128
 """Both sides' counts within a chunk must fit in a byte."""
@@ -56,14 +56,14 @@ def _separate(row: Array, step: Array, unroll: int) -> tuple[Array, Array, Array
     return repeat(_CHUNK // unroll, place_rows, (jnp.zeros_like(row), jnp.zeros_like(row), jnp.int32(0)))
 
 
-def route(rows: Rows, words: Array, wave: Wave, columns: Array | None) -> tuple[Rows, Array]:
+def route(rows: RowPartition, words: Array, wave: Wave, columns: Array | None) -> tuple[RowPartition, Array]:
     """See the package."""
     (members, width, _), length = wave.splits.shape, len(words)
-    unroll, span = _UNROLL if length >= native.MANY_ROWS else 1, min(_CHUNK, length)
+    unroll, span = _UNROLL if length >= cpu_loops.MANY_ROWS else 1, min(_CHUNK, length)
 
-    def partition(job: Array, carry: tuple[Rows, Array]) -> tuple[Rows, Array]:
+    def partition(job: Array, carry: tuple[RowPartition, Array]) -> tuple[RowPartition, Array]:
         (order, private), counts = carry
-        member, split = native.unravel(job, members, width)
+        member, split = cpu_loops.unravel(job, members, width)
         field, rule, begin, size = (read(wave.splits, member, split, k) for k in range(4))
 
         def spread(number: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -76,10 +76,10 @@ def route(rows: Rows, words: Array, wave: Wave, columns: Array | None) -> tuple[
             private = write(private, right, member, _scratch(length) + _CHUNK + rights)
             return private, lefts + (seen & 255), rights + (seen >> 8)
 
-        private, lefts, rights = repeat(native.turns(size, _CHUNK), spread, (private, jnp.int32(0), jnp.int32(0)))
+        private, lefts, rights = repeat(cpu_loops.turns(size, _CHUNK), spread, (private, jnp.int32(0), jnp.int32(0)))
 
         sizes, starts = jnp.stack([lefts, rights]), jnp.stack([begin, begin + size - rights])
-        if length >= native.MANY_ROWS:
+        if length >= cpu_loops.MANY_ROWS:
             at = 2 * _scratch(length) + 2 * read(wave.first_child, member) + 4 * split
             spans = jnp.where(size > 0, jnp.stack([starts, sizes], 1).ravel(), block(private, (4,), member, at))
             private = write(private, spans, member, at)
@@ -99,13 +99,13 @@ def route(rows: Rows, words: Array, wave: Wave, columns: Array | None) -> tuple[
             )
 
         # Tying the copy to the counts tells XLA that `order` has been read, so it is updated in place.
-        order = repeat(jnp.where(lefts + rights > 0, native.turns(size, span), 0), copy_back, order)
-        return Rows(order, private), write(counts, sizes, member, split)
+        order = repeat(jnp.where(lefts + rights > 0, cpu_loops.turns(size, span), 0), copy_back, order)
+        return RowPartition(order, private), write(counts, sizes, member, split)
 
-    return native.loop(members * width, partition, (rows, jnp.zeros((members, width, 2), jnp.int32)))
+    return cpu_loops.loop(members * width, partition, (rows, jnp.zeros((members, width, 2), jnp.int32)))
 
 
-def _fill_runs(found: Array, rows: Rows, child: Array, member: Array) -> tuple[Array, Array]:
+def _fill_runs(found: Array, rows: RowPartition, child: Array, member: Array) -> tuple[Array, Array]:
     """Gives the rows in each leaf's run their node. Also returns how many those are."""
 
     def fill(node: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -118,13 +118,13 @@ def _fill_runs(found: Array, rows: Rows, child: Array, member: Array) -> tuple[A
                 found = write(found, node, member, read(rows.order, member, place))
             return found
 
-        return repeat(native.turns(size, _UNROLL), mark, carry[0]), carry[1] + size
+        return repeat(cpu_loops.turns(size, _UNROLL), mark, carry[0]), carry[1] + size
 
     return repeat(child.shape[1], fill, (found, jnp.int32(0)))
 
 
-def locate(rows: Rows, words: Array, splits: Splits) -> Array:
-    """See the package, for `native.MANY_ROWS` or more. Only the rows that are in no run walk down from the root."""
+def locate(rows: RowPartition, words: Array, splits: Splits) -> Array:
+    """See the package, for `cpu_loops.MANY_ROWS` or more. Only the rows that are in no run walk down from the root."""
     members, length = rows.order.shape
 
     def locate_member(member: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -135,7 +135,7 @@ def locate(rows: Rows, words: Array, splits: Splits) -> Array:
             lost, _, count = _separate(row, ((row < length) & (gather(found, member, row) == 0)).astype(jnp.int32), 1)
             return write(carry[0], lost, carry[1]), carry[1] + count
 
-        chunks = jnp.where(listed < length, native.turns(length, _CHUNK), 0)
+        chunks = jnp.where(listed < length, cpu_loops.turns(length, _CHUNK), 0)
         waiting, count = repeat(chunks, list_chunk, (carry[1], jnp.int32(0)))
 
         def walk_chunk(number: Array, found: Array) -> Array:
@@ -149,7 +149,7 @@ def locate(rows: Rows, words: Array, splits: Splits) -> Array:
             node = lax.while_loop(lambda node: gather(splits.child, member, node).max() > 0, descend, row * 0)
             return repeat(32, lambda k, found: write(found, read(node, k), member, read(row, k)), found)
 
-        return repeat(native.turns(count, 32), walk_chunk, found), waiting
+        return repeat(cpu_loops.turns(count, 32), walk_chunk, found), waiting
 
     start = jnp.zeros_like(rows.order), jnp.zeros(length + _CHUNK, jnp.int32)
-    return native.loop(members, locate_member, start)[0]
+    return cpu_loops.loop(members, locate_member, start)[0]

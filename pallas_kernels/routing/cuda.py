@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.packing import read_field, round_up, word_of
-from pallas_kernels.routing import Rows, Splits, Wave, goes_right, is_listed, list_active
-from pallas_kernels.simt import Launcher, teamwork, thread
-from pallas_kernels.simt.thread import Memory
+from pallas_kernels.routing import RowPartition, Splits, Wave, goes_right, is_listed, list_active
+from pallas_kernels.runtime.simt import Launcher, teamwork, thread
+from pallas_kernels.runtime.simt.thread import Memory
 
 _THREADS = 512
 """One for each child of the widest wave."""
@@ -23,9 +23,9 @@ _SHARED_NODES = 2048
 _PLACE_BITS = 9
 
 
-def start(active: Array, nodes: int) -> Rows:
+def start(active: Array, nodes: int) -> RowPartition:
     """See the package. The private array has twice each row's node, plus 1 if the row is active."""
-    return Rows(list_active(active), active.astype(jnp.int16 if nodes <= 1 << 14 else jnp.int32))
+    return RowPartition(list_active(active), active.astype(jnp.int16 if nodes <= 1 << 14 else jnp.int32))
 
 
 def _split_reader(wave: Any, member: Array) -> Callable[[Array], list[Array]]:
@@ -45,7 +45,9 @@ def _split_reader(wave: Any, member: Array) -> Callable[[Array], list[Array]]:
     return lambda node: table.load_many((node, 0), 2)
 
 
-def route(launch: Launcher, rows: Rows, words: Array, wave: Wave, columns: Array | None = None) -> tuple[Rows, Array]:
+def route(
+    launch: Launcher, rows: RowPartition, words: Array, wave: Wave, columns: Array | None = None
+) -> tuple[RowPartition, Array]:
     """See the package."""
     (members, length), width = rows.order.shape, wave.splits.shape[1]
     if 2 * width > _THREADS:
@@ -110,9 +112,9 @@ def route(launch: Launcher, rows: Rows, words: Array, wave: Wave, columns: Array
 
     grid, counts = (-(-length // (unroll * _THREADS)), members), jnp.zeros((members, width, 2), jnp.int32)
     order, tags, counts = launch(route_rows, grid, _THREADS, reads=(words, columns, wave), updates=(*rows, counts))
-    return Rows(order, tags), counts
+    return RowPartition(order, tags), counts
 
 
-def locate(rows: Rows, words: Array, splits: Splits) -> Array:
+def locate(rows: RowPartition, words: Array, splits: Splits) -> Array:
     """See the package."""
     return rows.private.astype(jnp.int32) >> 1

@@ -6,18 +6,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels import native
-from pallas_kernels.chunks import chunk_size, fold_nodes, fold_run
-from pallas_kernels.dispatch import over_members
 from pallas_kernels.forest.xla import take
 from pallas_kernels.packing import read_field, word_of
-from pallas_kernels.routing import Rows, Splits, Wave, cpu, goes_right, list_active
+from pallas_kernels.routing import RowPartition, Splits, Wave, cpu, goes_right, list_active
+from pallas_kernels.runtime import cpu_loops
+from pallas_kernels.runtime.chunks import chunk_size, fold_nodes, fold_run
+from pallas_kernels.runtime.dispatch import over_members
 
 
-def start(active: Array, nodes: int, *, on_cpu: bool = True) -> Rows:
+def start(active: Array, nodes: int, *, on_cpu: bool = True) -> RowPartition:
     """See the package. The private array is scratch space for a partition."""
     members, rows = active.shape
-    return Rows(list_active(active), jnp.zeros((members, cpu.private_size(rows, nodes) if on_cpu else rows), jnp.int32))
+    return RowPartition(
+        list_active(active), jnp.zeros((members, cpu.private_size(rows, nodes) if on_cpu else rows), jnp.int32)
+    )
 
 
 def _sides(words: Array, row: Array, field: Array, rule: Array, categories: Array | None, split: Array) -> Array:
@@ -30,20 +32,20 @@ def _sides(words: Array, row: Array, field: Array, rule: Array, categories: Arra
 
 
 def route(
-    rows: Rows, words: Array, wave: Wave, columns: Array | None = None, *, on_cpu: bool = True
-) -> tuple[Rows, Array]:
+    rows: RowPartition, words: Array, wave: Wave, columns: Array | None = None, *, on_cpu: bool = True
+) -> tuple[RowPartition, Array]:
     """See the package."""
     counts = jax.ShapeDtypeStruct((*wave.splits.shape[:2], 2), jnp.int32)
     by_scatter = functools.partial(_scatter, on_cpu=on_cpu)
-    return native.choose(cpu.route, by_scatter, (rows, counts), rows, words, wave, columns, wanted=on_cpu)
+    return cpu_loops.choose(cpu.route, by_scatter, (rows, counts), rows, words, wave, columns, wanted=on_cpu)
 
 
-def _scatter(rows: Rows, words: Array, wave: Wave, _: Array | None, on_cpu: bool) -> tuple[Rows, Array]:
+def _scatter(rows: RowPartition, words: Array, wave: Wave, _: Array | None, on_cpu: bool) -> tuple[RowPartition, Array]:
     length = len(words)
     chunk = chunk_size(length, on_cpu)
 
-    def member(rows: Rows, wave: Wave) -> tuple[Rows, Array]:
-        def partition(place: Array, carry: tuple[Rows, Array]) -> tuple[Rows, Array]:
+    def member(rows: RowPartition, wave: Wave) -> tuple[RowPartition, Array]:
+        def partition(place: Array, carry: tuple[RowPartition, Array]) -> tuple[RowPartition, Array]:
             (order, scratch), counts = carry
             field, rule, begin, size = wave.splits[place]
 
@@ -65,20 +67,20 @@ def _scatter(rows: Rows, words: Array, wave: Wave, _: Array | None, on_cpu: bool
 
             # Tying the copy to the partition's result tells XLA that `order` has been read, so it is updated in place.
             order = fold_run(copy_back, order, length, begin, jnp.where(seen.max() > 0, size, 0), chunk)
-            return Rows(order, scratch), counts.at[place].set(seen)
+            return RowPartition(order, scratch), counts.at[place].set(seen)
 
         return fold_nodes(partition, (rows, jnp.zeros((len(wave.splits), 2), jnp.int32)), len(wave.splits))
 
     return over_members(member, in_turn=True)(rows, wave)
 
 
-def locate(rows: Rows, words: Array, splits: Splits, *, on_cpu: bool = True) -> Array:
+def locate(rows: RowPartition, words: Array, splits: Splits, *, on_cpu: bool = True) -> Array:
     """See the package."""
-    wanted = on_cpu and len(words) >= native.MANY_ROWS
-    return native.choose(cpu.locate, _walk, rows.order, rows, words, splits, wanted=wanted)
+    wanted = on_cpu and len(words) >= cpu_loops.MANY_ROWS
+    return cpu_loops.choose(cpu.locate, _walk, rows.order, rows, words, splits, wanted=wanted)
 
 
-def _walk(_: Rows, words: Array, splits: Splits) -> Array:
+def _walk(_: RowPartition, words: Array, splits: Splits) -> Array:
     """Inactive rows are in no run, so every row walks down from the root."""
     row = jnp.arange(len(words), dtype=jnp.int32)
 

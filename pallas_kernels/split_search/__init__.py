@@ -32,7 +32,7 @@ def _any_nonzero(sums: Sums) -> Array:
     return (bits if bits.ndim == 2 else jnp.abs(bits).max(0)) != 0
 
 
-def best_cuts(cells: Sums, rule: Sequence[Array], column: Array, score: Score, *, lazy: bool) -> tuple[Array, Array]:
+def best_cuts(cells: Sums, limits: Sequence[Array], column: Array, score: Score, *, lazy: bool) -> tuple[Array, Array]:
     """Each column's highest gain and its cut, for histograms [bins, columns] whose bin 0 holds the missing values.
 
     A cut is 2 * b + m: bins 1 to b go left, and missing values too if m is 1. Of equal gains, the lowest cut wins.
@@ -48,7 +48,7 @@ def best_cuts(cells: Sums, rule: Sequence[Array], column: Array, score: Score, *
 
     def try_side(side: Any, best: tuple[Array, Array]) -> tuple[Array, Array]:
         left = jax.tree.map(lambda x, m: x + m * side, present, missing)
-        gain, heavier = score(left, jax.tree.map(jnp.subtract, total, left), total, rule, column)
+        gain, heavier = score(left, jax.tree.map(jnp.subtract, total, left), total, limits, column)
         gain = jnp.where(_any_nonzero(present), gain, np.float32(-1))
         better = gain > best[0]
         cut = 2 * bins + jnp.where(has_missing, side, heavier.astype(jnp.int32))

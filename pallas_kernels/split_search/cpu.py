@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels import native
-from pallas_kernels.native import block, read, repeat, write
 from pallas_kernels.packing import WINDOW
+from pallas_kernels.runtime import cpu_loops
+from pallas_kernels.runtime.cpu_loops import block, read, repeat, write
 from pallas_kernels.split_search import Score, Sums
 
 _NO_GAIN = np.float32(-1)
@@ -24,12 +24,12 @@ def _rank(gain: Array, cut: Array) -> Array:
     return high << 32 | (~cut).astype(jnp.uint32).astype(jnp.int64)
 
 
-def _running_sums(store: Array, member: Array, slot: Array, columns: int) -> Array:
+def _running_sums(histograms: Array, member: Array, slot: Array, columns: int) -> Array:
     """int32[limbs * outputs, bins, columns, 2]: each bin's sum with those before it."""
-    count = store.shape[2]
+    count = histograms.shape[2]
 
     def add_bin(number: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        total = carry[1] + block(store, (count, 1, columns, 2), member, slot, 0, number)
+        total = carry[1] + block(histograms, (count, 1, columns, 2), member, slot, 0, number)
         return write(carry[0], total, 0, number), total
 
     start = jnp.zeros((count, WINDOW, columns, 2), jnp.int32), jnp.zeros((count, 1, columns, 2), jnp.int32)
@@ -37,7 +37,7 @@ def _running_sums(store: Array, member: Array, slot: Array, columns: int) -> Arr
 
 
 def _best_cut(
-    running: Array, column: Array, rule: list[Array], number: Array, score: Score, outputs: int
+    running: Array, column: Array, limits: list[Array], number: Array, score: Score, outputs: int
 ) -> tuple[Array, Array]:
     """What `best_cuts` gives for one column."""
     lead = () if outputs == 1 else (outputs,)
@@ -57,7 +57,7 @@ def _best_cut(
 
     def try_side(side: Array, best: Array) -> Array:
         left = jax.tree.map(lambda x, m: x + m * side, present, missing)
-        gain, heavier = score(left, jax.tree.map(jnp.subtract, total, left), total, rule, number)
+        gain, heavier = score(left, jax.tree.map(jnp.subtract, total, left), total, limits, number)
         cut = 2 * jnp.arange(WINDOW, dtype=jnp.int32) + jnp.where(has_missing, side, heavier.astype(jnp.int32))
         return jnp.maximum(best, _rank(jnp.where(any_nonzero(present), gain, _NO_GAIN), cut))
 
@@ -67,25 +67,27 @@ def _best_cut(
 
 
 def search(
-    store: Array, pairs: Array, rules: Array, columns: Array, score: Score, outputs: int
+    histograms: Array, pairs: Array, constraints: Array, columns: Array, score: Score, outputs: int
 ) -> tuple[Array, Array, Array]:
     """See the package."""
     members, width, _ = pairs.shape
 
     def search_pair(job: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        member, pair = native.unravel(job, members, width)
+        member, pair = cpu_loops.unravel(job, members, width)
         small, parent, small_side = (read(pairs, member, pair, k) for k in range(3))
         wanted = (small >= 0).astype(jnp.int32)
         # The loop keeps this read out of the update, which XLA would otherwise make on a copy of the store.
-        smaller = repeat(wanted, lambda k, _: read(carry[0], member, small + k), jnp.zeros(store.shape[2:], jnp.int32))
-        larger = native.add(carry[0], -smaller, member, parent)
+        smaller = repeat(
+            wanted, lambda k, _: read(carry[0], member, small + k), jnp.zeros(histograms.shape[2:], jnp.int32)
+        )
+        larger = cpu_loops.add(carry[0], -smaller, member, parent)
 
         def search_child(side: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
             running = _running_sums(larger, member, jnp.where(side == small_side, small, parent), len(columns))
-            rule = [read(rules, member, pair, side, k) for k in range(rules.shape[3])]
+            limits = [read(constraints, member, pair, side, k) for k in range(constraints.shape[3])]
 
             def search_column(column: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
-                gain, cut = _best_cut(running, column, rule, read(columns, column), score, outputs)
+                gain, cut = _best_cut(running, column, limits, read(columns, column), score, outputs)
                 return write(found[0], gain, member, pair, side, column), write(
                     found[1], cut, member, pair, side, column
                 )
@@ -95,6 +97,6 @@ def search(
         return larger, *repeat(2 * wanted, search_child, carry[1:])
 
     shape = (members, width, 2, len(columns))
-    return native.loop(
-        members * width, search_pair, (store, jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32))
+    return cpu_loops.loop(
+        members * width, search_pair, (histograms, jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32))
     )

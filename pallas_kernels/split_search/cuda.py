@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.packing import WINDOW, round_up
-from pallas_kernels.simt import Launcher, teamwork, thread
-from pallas_kernels.simt.thread import WARP, Memory
+from pallas_kernels.runtime.simt import Launcher, teamwork, thread
+from pallas_kernels.runtime.simt.thread import WARP, Memory
 from pallas_kernels.split_search import Score, xla
 
 _THREADS = 256
@@ -82,17 +82,23 @@ def _best_in_segment(child: list[Any], first_bin: Array, score: Any) -> list[Arr
 
 
 def search(
-    launch: Launcher, store: Array, pairs: Array, rules: Array, columns: Array, score: Score, outputs: int = 1
+    launch: Launcher,
+    histograms: Array,
+    pairs: Array,
+    constraints: Array,
+    columns: Array,
+    score: Score,
+    outputs: int = 1,
 ) -> tuple[Array, Array, Array]:
     """See the package. Vector leaves take the XLA version, as a kernel would repeat its code for every output."""
     if outputs > 1:
-        return xla.search(store, pairs, rules, columns, score, outputs)
-    (members, width, _), (_, _, limbs, _, windows, _) = pairs.shape, store.shape
+        return xla.search(histograms, pairs, constraints, columns, score, outputs)
+    (members, width, _), (_, _, limbs, _, windows, _) = pairs.shape, histograms.shape
     # Windows of wide columns follow the narrow ones. They need the subtraction too.
     used = round_up(len(columns), _TILE) if windows == round_up(len(columns), 16) else windows
 
     def search_splits(
-        pairs: Memory, rules: Memory, columns: Memory, store: Memory, gains: Memory, cuts: Memory
+        pairs: Memory, constraints: Memory, columns: Memory, histograms: Memory, gains: Memory, cuts: Memory
     ) -> None:
         pair, member = thread.block(1), thread.block(2)
         small, parent, small_side = (pairs[member, pair, k] for k in range(3))
@@ -106,7 +112,7 @@ def search(
             def read(slot: Array) -> list[Any]:
                 """The thread's bins, and then bin 0."""
                 return [
-                    [tuple(store.load_many((member, slot, limb, bin_, window, 0), 2)) for limb in range(limbs)]
+                    [tuple(histograms.load_many((member, slot, limb, bin_, window, 0), 2)) for limb in range(limbs)]
                     for bin_ in (*bins, 0)
                 ]
 
@@ -118,15 +124,15 @@ def search(
             # Every thread has read the parent by the barrier in the scan.
             for bin_, cells in zip(bins, both[1], strict=False):
                 for limb, cell in enumerate(cells):
-                    store.store((member, parent, limb, bin_, window, 0), *cell)
+                    histograms.store((member, parent, limb, bin_, window, 0), *cell)
             children = [[both[k][:-1], both[k][-1], before[k], total[k]] for k in (0, 1)]
             table, wanted = thread.shared(2, WARP), window < columns.shape[0]
 
             def search_child(side: Array, _: None) -> None:
                 child = jax.tree.map(lambda a, b: jnp.where(side == small_side, a, b), *children)
-                rule = [rules[member, pair, side, k] for k in range(rules.shape[3])]
+                limits = [constraints[member, pair, side, k] for k in range(constraints.shape[3])]
                 column, traced = columns.load(window, wanted), jax.jit(score)
-                best = _best_in_warp(_best_in_segment(child, first_bin, lambda *sums: traced(*sums, rule, column)))
+                best = _best_in_warp(_best_in_segment(child, first_bin, lambda *sums: traced(*sums, limits, column)))
                 thread.barrier()
                 gain, cut = _best_in_warp(_across_warps(best, table))
                 index, writes = (member, pair, side, window), wanted & (lane < _TILE)
@@ -139,7 +145,7 @@ def search(
     numbers = columns if len(columns) else jnp.zeros(1, jnp.float32)
     results = [jax.ShapeDtypeStruct((members, width, 2, len(numbers)), kind) for kind in (jnp.float32, jnp.int32)]
     grid = (used // _TILE, width, members)
-    store, gain, cut = launch(
-        search_splits, grid, _THREADS, reads=(pairs, rules, numbers), updates=[store], makes=results
+    histograms, gain, cut = launch(
+        search_splits, grid, _THREADS, reads=(pairs, constraints, numbers), updates=[histograms], makes=results
     )
-    return store, gain[..., : len(columns)], cut[..., : len(columns)]
+    return histograms, gain[..., : len(columns)], cut[..., : len(columns)]

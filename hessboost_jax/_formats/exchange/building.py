@@ -8,22 +8,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from hessboost_jax._arithmetic import keys
 from hessboost_jax._data.schema import Schema, narrow
-from hessboost_jax._formats.exchange import limits, plain, sources
+from hessboost_jax._formats.exchange import limits, neutral_tree, sources
 from hessboost_jax._formats.exchange.limits import require
-from hessboost_jax._objectives.links import Head
-from hessboost_jax._trees.model import Model, Trees
-from hessboost_jax._trees.validate import MAX_TREE_LEAVES, validate
+from hessboost_jax._model.model import Model, Trees
+from hessboost_jax._model.validate import MAX_TREE_LEAVES, validate
+from hessboost_jax._numerics import keys
+from hessboost_jax._objectives.links import OutputSpec
 
 _PER_SPLIT = ("feature", "threshold", "missing_left", "left", "right", "gain")
 
 
 def build(
-    trees: Sequence[plain.Tree],
+    trees: Sequence[neutral_tree.Tree],
     schema: Schema,
     labels: Mapping[int, Sequence[Any]],
-    head: Head,
+    head: OutputSpec,
     base: np.ndarray,
     rates: np.ndarray,
     *,
@@ -81,7 +81,7 @@ def _bits(values: np.ndarray) -> Any:
     return narrow(values).view(np.int32)
 
 
-def _refuse_mixed_columns(trees: Sequence[plain.Tree], schema: Schema) -> None:
+def _refuse_mixed_columns(trees: Sequence[neutral_tree.Tree], schema: Schema) -> None:
     if trees:
         feature, coded = (np.concatenate([getattr(t, name) for t in trees]) for name in ("feature", "is_categorical"))
         for column in feature[np.isin(feature, schema.categorical, kind="sort") != coded][:1]:
@@ -101,7 +101,7 @@ def _sorted_labels(feature: int, names: Sequence[Any]) -> tuple[tuple[Any, ...],
     return tuple(names[code] for code in order), np.argsort(order).astype(np.int32)
 
 
-def _with_level_keys(tree: plain.Tree, places: Mapping[int, np.ndarray]) -> plain.Tree:
+def _with_level_keys(tree: neutral_tree.Tree, places: Mapping[int, np.ndarray]) -> neutral_tree.Tree:
     """`tree` with each code as the key that the schema gives its level."""
     result = {}
     for split, codes in tree.codes.items():
@@ -114,7 +114,7 @@ def _with_level_keys(tree: plain.Tree, places: Mapping[int, np.ndarray]) -> plai
     return tree._replace(codes=result)
 
 
-def _levels(trees: Sequence[plain.Tree], schema: Schema) -> dict[int, np.ndarray]:
+def _levels(trees: Sequence[neutral_tree.Tree], schema: Schema) -> dict[int, np.ndarray]:
     """The sorted keys of the levels that some split names, for each categorical column."""
     named: dict[int, list[np.ndarray]] = {feature: [np.zeros(0, np.int32)] for feature in schema.categorical}
     for tree in trees:
@@ -124,7 +124,7 @@ def _levels(trees: Sequence[plain.Tree], schema: Schema) -> dict[int, np.ndarray
 
 
 def _stack(
-    trees: Sequence[plain.Tree], levels: Mapping[int, np.ndarray], size: int, values: int, words: int
+    trees: Sequence[neutral_tree.Tree], levels: Mapping[int, np.ndarray], size: int, values: int, words: int
 ) -> dict[str, Any]:
     """The arrays of `Trees`, and the leaves, with one leading axis."""
     tails: dict[str, tuple[int, ...]] = {
@@ -138,7 +138,7 @@ def _stack(
     arrays = {name: np.zeros((len(trees), *tail), dtypes.get(name, np.int32)) for name, tail in tails.items()}
     for number, given in enumerate(trees):
         with sources.prefixed(f"tree {number}"):
-            tree, arrays["depth"][number] = plain.renumbered(given)
+            tree, arrays["depth"][number] = neutral_tree.renumbered(given)
             require(np.all((tree.rows >= 0) & (tree.rows < 2**31)), "a leaf's number of rows is out of range")
             require(np.isfinite(narrow(tree.hessian)).all(), "a leaf's sum of Hessians is not finite")
         arrays["num_leaves"][number] = len(tree.values)

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from hessboost_jax._arithmetic.pytrees import is_traced
 from hessboost_jax._formats.exchange.limits import brief, require
-from hessboost_jax._objectives.links import Head
+from hessboost_jax._numerics.pytrees import is_traced
+from hessboost_jax._objectives.links import OutputSpec
 from hessboost_jax._settings.hyper import Hyper
 
 _LINKS = {
@@ -64,17 +64,17 @@ _XGBOOST_SECTIONS = {
 }
 
 
-def _head(objective: str, outputs: int, quantiles: Sequence[float]) -> Head:
+def _head(objective: str, outputs: int, quantiles: Sequence[float]) -> OutputSpec:
     link = _LINKS[objective]
     levels = tuple(quantiles) if objective == "quantile" and len(quantiles) == outputs else ()
-    return Head(objective, outputs, outputs == 1 and link != "softmax", link, quantiles=levels)
+    return OutputSpec(objective, outputs, outputs == 1 and link != "softmax", link, quantiles=levels)
 
 
 def _unsupported(objective: str) -> str:
     return f"its objective is {brief(objective)}, whose predictions this library cannot make"
 
 
-def from_lightgbm(line: str, outputs: int, quantiles: Sequence[float]) -> Head:
+def from_lightgbm(line: str, outputs: int, quantiles: Sequence[float]) -> OutputSpec:
     """The head of a header's `objective`, such as "binary sigmoid:1"."""
     name, *options = line.split() or [""]
     settings = {key: value for key, _, value in (option.partition(":") for option in options)}
@@ -95,7 +95,7 @@ def from_lightgbm(line: str, outputs: int, quantiles: Sequence[float]) -> Head:
     return dataclasses.replace(head, slope=slope)
 
 
-def from_xgboost(name: str, outputs: int, quantiles: Sequence[float], version: tuple[int, ...]) -> Head:
+def from_xgboost(name: str, outputs: int, quantiles: Sequence[float], version: tuple[int, ...]) -> OutputSpec:
     """The head of an objective's name, as that version of XGBoost predicts."""
     require(name in _XGBOOST, _unsupported(name))
     head = _head(_XGBOOST[name], outputs, quantiles)
@@ -106,12 +106,12 @@ def from_xgboost(name: str, outputs: int, quantiles: Sequence[float], version: t
     return head
 
 
-def _exported(head: Head) -> str:
+def _exported(head: OutputSpec) -> str:
     """The head's objective if its link is the usual one, else one that has its link."""
     return head.objective if _LINKS.get(head.objective) == head.link else _PLAINEST[head.link]
 
 
-def _parameter(head: Head, hyper: Hyper | None) -> float | None:
+def _parameter(head: OutputSpec, hyper: Hyper | None) -> float | None:
     """The value of the objective's field of `Hyper`; None if it has none, or if that is unknown."""
     if hyper is not None and not isinstance(hyper, Hyper):
         raise TypeError(f"hyper must be the Hyper that trained the model; got {type(hyper).__name__}.")
@@ -123,7 +123,7 @@ def _parameter(head: Head, hyper: Hyper | None) -> float | None:
     return float(value)
 
 
-def warn_of_unknown_loss(head: Head, hyper: Hyper | None, library: str) -> None:
+def warn_of_unknown_loss(head: OutputSpec, hyper: Hyper | None, library: str) -> None:
     """Warns the exporter's caller if the file lacks a parameter that defines the loss."""
     if hyper is None and head.objective in ("huber", "tweedie"):
         name = _PARAMETERS[head.objective][0]
@@ -134,7 +134,7 @@ def warn_of_unknown_loss(head: Head, hyper: Hyper | None, library: str) -> None:
         )
 
 
-def lightgbm_parameters(head: Head, hyper: Hyper | None) -> Mapping[str, float]:
+def lightgbm_parameters(head: OutputSpec, hyper: Hyper | None) -> Mapping[str, float]:
     """The objective's parameters that are known, by LightGBM's names."""
     result = {"sigmoid": head.slope} if head.link == "sigmoid" else {}
     if len(head.quantiles) == 1:
@@ -144,7 +144,7 @@ def lightgbm_parameters(head: Head, hyper: Hyper | None) -> Mapping[str, float]:
     return result
 
 
-def to_lightgbm(head: Head) -> str:
+def to_lightgbm(head: OutputSpec) -> str:
     """The `objective` of a header. With "custom", LightGBM predicts margins."""
     name = _exported(head)
     require(head.link != "sorted", "its quantiles are sorted after the trees, which LightGBM cannot do")
@@ -158,7 +158,7 @@ def to_lightgbm(head: Head) -> str:
     )
 
 
-def to_xgboost(head: Head, hyper: Hyper | None) -> dict[str, object]:
+def to_xgboost(head: OutputSpec, hyper: Hyper | None) -> dict[str, object]:
     """The `objective` of a learner, with the parameters that are known. XGBoost needs their section even if empty."""
     require(head.link != "sorted", "its quantiles are sorted after the trees, which only some versions of XGBoost do")
     ours = _exported(head)

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from hessboost_jax._arithmetic import keys
 from hessboost_jax._data.schema import LIGHTGBM_ZERO, Schema, floor_keys, narrow
-from hessboost_jax._formats.exchange import building, heads, lightgbm_text, limits, plain, sources
+from hessboost_jax._formats.exchange import building, heads, lightgbm_text, limits, neutral_tree, sources
 from hessboost_jax._formats.exchange.lightgbm_columns import Columns, place_labels, read_columns
 from hessboost_jax._formats.exchange.lightgbm_text import Block
 from hessboost_jax._formats.exchange.limits import brief, require
-from hessboost_jax._objectives.links import Head
-from hessboost_jax._trees.model import Model
-from hessboost_jax._trees.validate import MAX_TREE_LEAVES
+from hessboost_jax._model.model import Model
+from hessboost_jax._model.validate import MAX_TREE_LEAVES
+from hessboost_jax._numerics import keys
+from hessboost_jax._objectives.links import OutputSpec
 
 _NAN_IS_ZERO, _ZERO_IS_MISSING, _NAN_IS_MISSING = range(3)
 _ZERO = float(LIGHTGBM_ZERO)
@@ -78,7 +78,7 @@ def _model(sections: lightgbm_text.Sections, category_columns: Any) -> Model:
     return building.build(trees, schema, labels, head, np.zeros(outputs), np.array(rates[::outputs]), averaged=averaged)
 
 
-def _head(sections: lightgbm_text.Sections, version: str, outputs: int) -> Head:
+def _head(sections: lightgbm_text.Sections, version: str, outputs: int) -> OutputSpec:
     """The head with which the LightGBM that wrote the file predicts."""
     entries, alpha = sections.header.entries, sections.parameters.get("alpha", "")
     is_level = re.fullmatch(r"0\.0*[1-9][0-9]*|[1-9](\.[0-9]+)?e-0?[1-9]", alpha)
@@ -98,7 +98,7 @@ def _head(sections: lightgbm_text.Sections, version: str, outputs: int) -> Head:
     return head
 
 
-def _tree(block: Block, features: int) -> tuple[plain.Tree, np.ndarray]:
+def _tree(block: Block, features: int) -> tuple[neutral_tree.Tree, np.ndarray]:
     """A tree with float64 thresholds, and each split's rule for missing values."""
     require(block.entries.get("is_linear", "0") == "0", "it has linear leaves, which this library cannot hold")
     require("default_value" not in block.entries, "it is from LightGBM 2.0.4 or older, which later versions refuse too")
@@ -117,7 +117,7 @@ def _tree(block: Block, features: int) -> tuple[plain.Tree, np.ndarray]:
     # LightGBM reads tiny values as 0 before it compares them.
     threshold = np.where((threshold >= 0) & (threshold < _ZERO), _ZERO, threshold)
     threshold = np.where((threshold < 0) & (threshold >= -_ZERO), np.nextafter(-_ZERO, -1), threshold)
-    tree = plain.Tree(
+    tree = neutral_tree.Tree(
         feature=feature,
         threshold=threshold,
         missing_left=~coded & np.where(kind == _NAN_IS_ZERO, threshold >= 0, decision & 2 != 0),
@@ -152,8 +152,8 @@ def _sets(block: Block, numbers: np.ndarray) -> list[np.ndarray]:
 
 
 def _with_ordered_levels(
-    trees: list[plain.Tree], kinds: Sequence[np.ndarray], ordered: Mapping[int, int]
-) -> list[plain.Tree]:
+    trees: list[neutral_tree.Tree], kinds: Sequence[np.ndarray], ordered: Mapping[int, int]
+) -> list[neutral_tree.Tree]:
     """Numeric splits of ordered categories' codes as categorical ones. `ordered` has each column's number of levels."""
     if not ordered:
         return trees
@@ -171,7 +171,7 @@ def _with_ordered_levels(
     return result
 
 
-def _missing_value(trees: Sequence[plain.Tree], kinds: Sequence[np.ndarray]) -> int | None:
+def _missing_value(trees: Sequence[neutral_tree.Tree], kinds: Sequence[np.ndarray]) -> int | None:
     """0 if some split reads it as missing. Then the others must send it where they send NaN."""
     as_missing = as_number = False
     for tree, kind in zip(trees, kinds, strict=True):
@@ -182,7 +182,7 @@ def _missing_value(trees: Sequence[plain.Tree], kinds: Sequence[np.ndarray]) -> 
     return 0 if as_missing else None
 
 
-def _with_keys(trees: list[plain.Tree]) -> tuple[dict[int, np.ndarray], list[plain.Tree]]:
+def _with_keys(trees: list[neutral_tree.Tree]) -> tuple[dict[int, np.ndarray], list[neutral_tree.Tree]]:
     """A table for each column with a threshold that float32 keys cannot stand for, and thresholds as keys."""
     if not trees:
         return {}, trees
@@ -192,7 +192,7 @@ def _with_keys(trees: list[plain.Tree]) -> tuple[dict[int, np.ndarray], list[pla
     result = np.where(threshold == np.inf, keys.BEYOND, keys.to_keys(narrow(threshold)))
     splits = np.flatnonzero(~coded & (threshold < np.inf))
     splits = splits[np.argsort(feature[splits], kind="stable")]
-    exact, tables = plain.on_boundaries(threshold), {}
+    exact, tables = neutral_tree.on_boundaries(threshold), {}
     for own in np.split(splits, np.flatnonzero(np.diff(feature[splits])) + 1):
         if not exact[own].all():
             tables[int(feature[own[0]])], result[own] = np.unique(threshold[own], return_inverse=True)

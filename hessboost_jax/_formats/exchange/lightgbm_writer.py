@@ -9,10 +9,10 @@ import numpy as np
 
 from hessboost_jax._data.schema import LIGHTGBM_ZERO, Schema
 from hessboost_jax._formats import files
-from hessboost_jax._formats.exchange import heads, lightgbm_text, limits, listing, plain, sources
+from hessboost_jax._formats.exchange import heads, lightgbm_text, limits, listing, neutral_tree, sources
 from hessboost_jax._formats.exchange.limits import require
+from hessboost_jax._model.model import Model
 from hessboost_jax._settings.hyper import Hyper
-from hessboost_jax._trees.model import Model
 
 _CATEGORICAL, _MISSING_LEFT, _ZERO_IS_MISSING, _NAN_IS_MISSING = 1, 2, 4, 8
 
@@ -88,7 +88,7 @@ def _tail(model: Model, hyper: Hyper | None, objective: str, names: list[str]) -
     return "\n".join([*lines, lightgbm_text.LABELS_LINE + json.dumps(labels), ""])
 
 
-def _turned(schema: Schema, tree: plain.Tree) -> plain.Tree:
+def _turned(schema: Schema, tree: neutral_tree.Tree) -> neutral_tree.Tree:
     """`tree` with unnamed levels and missing ones on the right, and with no split that sends all values right."""
     listing.refuse_missing_value(schema, tree, numeric=schema.missing != 0)
     coded = tree.is_categorical
@@ -119,7 +119,7 @@ def _as_counts(hessian: np.ndarray) -> np.ndarray:
     return np.maximum(sizes, 1)
 
 
-def _block(schema: Schema, tree: plain.Tree, rate: np.floating) -> str:
+def _block(schema: Schema, tree: neutral_tree.Tree, rate: np.floating) -> str:
     coded = tree.is_categorical
     numeric = (_ZERO_IS_MISSING if schema.missing == 0 else _NAN_IS_MISSING) + _MISSING_LEFT * tree.missing_left
     sets = [_bit_set(tree.codes[split]) for split in sorted(tree.codes)]
@@ -149,7 +149,7 @@ def _block(schema: Schema, tree: plain.Tree, rate: np.floating) -> str:
     return _lines(entries | {"is_linear": [0], "shrinkage": [rate]})
 
 
-def _infos(schema: Schema, trees: Sequence[plain.Tree]) -> list[str]:
+def _infos(schema: Schema, trees: Sequence[neutral_tree.Tree]) -> list[str]:
     """Each column's codes, or the range of its thresholds: a model does not keep the range of its training data."""
     low, high = np.full(schema.num_features, np.inf), np.full(schema.num_features, -np.inf)
     codes = {feature: set(range(len(schema.labels.get(feature, ())))) for feature in schema.categorical}

@@ -5,13 +5,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from hessboost_jax._arithmetic import keys
-from hessboost_jax._arithmetic.pytrees import is_traced
 from hessboost_jax._data.schema import Schema, narrow, to_pairs
-from hessboost_jax._formats.exchange import limits, plain
+from hessboost_jax._formats.exchange import limits, neutral_tree
 from hessboost_jax._formats.exchange.limits import require
-from hessboost_jax._trees.model import Model, check_single
-from hessboost_jax._trees.validate import validate
+from hessboost_jax._model.model import Model, check_single
+from hessboost_jax._model.validate import validate
+from hessboost_jax._numerics import keys
+from hessboost_jax._numerics.pytrees import is_traced
 
 
 def check_model(model: Model, function: str) -> None:
@@ -26,7 +26,7 @@ def column_name(schema: Schema, feature: int) -> str:
     return f"column {feature}" if schema.names is None else f"column {limits.brief(schema.names[feature])}"
 
 
-def rounds_of(model: Model) -> list[list[plain.Tree]]:
+def rounds_of(model: Model) -> list[list[neutral_tree.Tree]]:
     """The rounds in use, at least one. Their sum, or their mean if the model is averaged, is the margin."""
     validate(model)
     require(model.head.link != "custom", "it has your own link, which the file cannot hold")
@@ -45,9 +45,11 @@ def rounds_of(model: Model) -> list[list[plain.Tree]]:
     return rounds
 
 
-def _constant(values: np.ndarray) -> plain.Tree:
+def _constant(values: np.ndarray) -> neutral_tree.Tree:
     whole, real, flags = (np.zeros(0, dtype) for dtype in (np.int32, np.float64, bool))
-    return plain.Tree(whole, real, flags, whole, whole, real, {}, flags, values, np.ones(1, np.int32), np.ones(1))
+    return neutral_tree.Tree(
+        whole, real, flags, whole, whole, real, {}, flags, values, np.ones(1, np.int32), np.ones(1)
+    )
 
 
 def level_codes(model: Model) -> dict[int, np.ndarray]:
@@ -65,7 +67,7 @@ def level_codes(model: Model) -> dict[int, np.ndarray]:
 
 def _thresholds(model: Any) -> np.ndarray:
     trees, schema = model.trees, model.schema
-    result = plain.last_doubles(trees.threshold)
+    result = neutral_tree.last_doubles(trees.threshold)
     in_use = np.arange(trees.feature.shape[-1]) < trees.num_leaves[..., None] - 1
     for feature in schema.tables.keys() - set(schema.categorical):
         table, splits = schema.tables[feature], in_use & (trees.feature == feature)
@@ -79,7 +81,7 @@ def _thresholds(model: Any) -> np.ndarray:
     return result
 
 
-def _tree(model: Any, at: tuple[int, int], thresholds: np.ndarray, levels: dict[int, np.ndarray]) -> plain.Tree:
+def _tree(model: Any, at: tuple[int, int], thresholds: np.ndarray, levels: dict[int, np.ndarray]) -> neutral_tree.Tree:
     trees, schema = model.trees, model.schema
     count = int(trees.num_leaves[at]) - 1
     features, missing_left = trees.feature[at][:count], trees.missing_left[at][:count]
@@ -96,7 +98,7 @@ def _tree(model: Any, at: tuple[int, int], thresholds: np.ndarray, levels: dict[
                 f"{limits.CODES - 1:,}. Renumber the levels, or train on a frame's categories."
             )
         codes[split] = own.astype(np.int64)
-    return plain.Tree(
+    return neutral_tree.Tree(
         feature=features,
         threshold=thresholds[at][:count],
         missing_left=missing_left,
@@ -111,7 +113,7 @@ def _tree(model: Any, at: tuple[int, int], thresholds: np.ndarray, levels: dict[
     )
 
 
-def goes_left(schema: Schema, tree: plain.Tree, value: float) -> np.ndarray:
+def goes_left(schema: Schema, tree: neutral_tree.Tree, value: float) -> np.ndarray:
     """bool[S]: where each split sends a number that is not missing. A column of labels has no numbers, only nulls."""
     left = value <= tree.threshold
     for split, codes in tree.codes.items():
@@ -121,12 +123,12 @@ def goes_left(schema: Schema, tree: plain.Tree, value: float) -> np.ndarray:
     return left
 
 
-def takes_missing_value(schema: Schema, tree: plain.Tree) -> np.ndarray:
+def takes_missing_value(schema: Schema, tree: neutral_tree.Tree) -> np.ndarray:
     """bool[S]: the splits in which the schema's named missing value counts as missing."""
     return ~tree.is_categorical | (schema.rules != "lightgbm")
 
 
-def refuse_missing_value(schema: Schema, tree: plain.Tree, *, numeric: bool = True) -> None:
+def refuse_missing_value(schema: Schema, tree: neutral_tree.Tree, *, numeric: bool = True) -> None:
     """Raises if a split needs to know the schema's named missing value. `numeric=False` looks only at levels."""
     if schema.missing is None:
         return

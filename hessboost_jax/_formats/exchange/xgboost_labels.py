@@ -11,7 +11,7 @@ from hessboost_jax._data.schema import Schema
 from hessboost_jax._formats.exchange import listing
 from hessboost_jax._formats.exchange.documents import Section
 from hessboost_jax._formats.exchange.limits import CODES, require
-from hessboost_jax._trees.model import Model
+from hessboost_jax._model.model import Model
 
 OWN_ATTRIBUTE = "hessboost_jax"
 """Marks an export, whose text is whole whatever version it states."""

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from hessboost_jax._arithmetic import keys
 from hessboost_jax._data.schema import Schema, narrow
-from hessboost_jax._formats.exchange import building, documents, heads, limits, plain, sources, ubjson
+from hessboost_jax._formats.exchange import building, documents, heads, limits, neutral_tree, sources, ubjson
 from hessboost_jax._formats.exchange.documents import Section
 from hessboost_jax._formats.exchange.limits import brief, require
 from hessboost_jax._formats.exchange.xgboost_labels import OWN_ATTRIBUTE, read_labels
-from hessboost_jax._objectives.links import Head
-from hessboost_jax._trees.model import Model
-from hessboost_jax._trees.validate import MAX_TREE_LEAVES
+from hessboost_jax._model.model import Model
+from hessboost_jax._model.validate import MAX_TREE_LEAVES
+from hessboost_jax._numerics import keys
+from hessboost_jax._objectives.links import OutputSpec
 
 _NEWEST_MAJOR = 3
 _DELETED = 2**31 - 1
@@ -94,7 +94,7 @@ def _numbers(section: Section, key: str) -> np.ndarray:
     return Section({key: value if isinstance(value, list | np.ndarray) else [value]}, section.name).floats(key)
 
 
-def _head(objective: Section, outputs: int, version: tuple[int, ...]) -> Head:
+def _head(objective: Section, outputs: int, version: tuple[int, ...]) -> OutputSpec:
     quantiles = []
     if "quantile_loss_param" in objective:
         quantiles = [
@@ -104,7 +104,7 @@ def _head(objective: Section, outputs: int, version: tuple[int, ...]) -> Head:
     return heads.from_xgboost(objective.text("name"), outputs, quantiles, version)
 
 
-def _base(settings: Section, objective: str, head: Head, version: tuple[int, ...]) -> np.ndarray:
+def _base(settings: Section, objective: str, head: OutputSpec, version: tuple[int, ...]) -> np.ndarray:
     """The starting margins. `base_score` is a prediction, except under softmax."""
     score = _numbers(settings, "base_score")
     require(len(score) in (1, head.outputs), f"base_score has {len(score)} values for {head.outputs} outputs")
@@ -134,7 +134,7 @@ def _booster(booster: Section) -> tuple[Section, np.ndarray | None]:
     return model, None
 
 
-def _in_rounds(model: Section, weights: np.ndarray | None, features: int, outputs: int) -> list[plain.Tree]:
+def _in_rounds(model: Section, weights: np.ndarray | None, features: int, outputs: int) -> list[neutral_tree.Tree]:
     """The trees, with each output's r-th in round r."""
     sections = model.sections("trees", "tree")
     count = model.section("gbtree_model_param").count("num_trees", 0, 2**31)
@@ -155,7 +155,7 @@ def _in_rounds(model: Section, weights: np.ndarray | None, features: int, output
     return [trees[number] for number in np.argsort(output, kind="stable").reshape(per_round, -1).T.ravel()]
 
 
-def _tree(tree: Section, features: int) -> plain.Tree:
+def _tree(tree: Section, features: int) -> neutral_tree.Tree:
     shape = Section(tree.get("tree_param"), f"the tree_param of {tree.name}")
     count = shape.count("num_nodes", 1, 2 * MAX_TREE_LEAVES)
     width = max(1, shape.count("size_leaf_vector", 0, limits.OUTPUTS, 1))
@@ -178,7 +178,7 @@ def _tree(tree: Section, features: int) -> plain.Tree:
     number = np.zeros(count, np.int64)
     number[splits], number[leaves] = np.arange(len(splits)), ~np.arange(len(leaves))
     threshold = np.where(kind[splits] == 0, keys.to_keys(condition[splits]), 1) - 1
-    return plain.Tree(
+    return neutral_tree.Tree(
         feature=feature[splits],
         threshold=threshold,
         missing_left=missing_left[splits] == 1,

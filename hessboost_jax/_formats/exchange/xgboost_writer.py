@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from hessboost_jax._arithmetic import keys
 from hessboost_jax._data.schema import Schema, narrow
 from hessboost_jax._formats import files
-from hessboost_jax._formats.exchange import documents, heads, listing, plain, sources, ubjson
+from hessboost_jax._formats.exchange import documents, heads, listing, neutral_tree, sources, ubjson
 from hessboost_jax._formats.exchange.limits import require
 from hessboost_jax._formats.exchange.xgboost_labels import OWN_ATTRIBUTE, write_labels
+from hessboost_jax._model.model import Model
+from hessboost_jax._numerics import keys
 from hessboost_jax._settings.hyper import Hyper
-from hessboost_jax._trees.model import Model
 
 _VERSION = [3, 2, 0]
 _LARGEST = np.finfo(np.float32).max
@@ -80,7 +80,7 @@ def _document(model: Model, missing: float | None, hyper: Hyper | None) -> dict[
     return {"learner": learner, "version": _VERSION}
 
 
-def _with_missing(schema: Schema, tree: plain.Tree, missing: float | None) -> plain.Tree:
+def _with_missing(schema: Schema, tree: neutral_tree.Tree, missing: float | None) -> neutral_tree.Tree:
     """`tree` for a reader that takes this value as missing."""
     if missing != schema.missing:
         listing.refuse_missing_value(schema, tree)
@@ -90,10 +90,10 @@ def _with_missing(schema: Schema, tree: plain.Tree, missing: float | None) -> pl
     return tree._replace(missing_left=np.where(stays, tree.missing_left, listing.goes_left(schema, tree, missing)))
 
 
-def _turned(schema: Schema, tree: plain.Tree) -> tuple[plain.Tree, np.ndarray]:
+def _turned(schema: Schema, tree: neutral_tree.Tree) -> tuple[neutral_tree.Tree, np.ndarray]:
     """`tree` with unnamed levels on the left, and the float32 that a value must be below to go left."""
     coded, all_right = tree.is_categorical, np.isnan(tree.threshold)
-    for feature in tree.feature[~coded & ~all_right & ~plain.on_boundaries(tree.threshold)][:1]:
+    for feature in tree.feature[~coded & ~all_right & ~neutral_tree.on_boundaries(tree.threshold)][:1]:
         raise ValueError(
             f"{listing.column_name(schema, feature)} is compared in 64 bits, but XGBoost casts its input to float32. "
             "to_lightgbm can hold it."
@@ -108,7 +108,7 @@ def _turned(schema: Schema, tree: plain.Tree) -> tuple[plain.Tree, np.ndarray]:
     return tree.swapped(all_left | (coded & ~tree.others_left)), narrow(condition)
 
 
-def _tree(schema: Schema, tree: plain.Tree, number: int) -> dict[str, Any]:
+def _tree(schema: Schema, tree: neutral_tree.Tree, number: int) -> dict[str, Any]:
     """Split i's children are nodes 2i + 1 and 2i + 2."""
     tree, condition = _turned(schema, tree)
     values, width = narrow(tree.values), tree.values.shape[1]

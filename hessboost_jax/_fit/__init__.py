@@ -1,0 +1,1 @@
+"""Training from the host: one preparation of a run, padding, checkpoints, `fit` and `cross_validate`."""

@@ -1,0 +1,129 @@
+"""The compiled part of cross-validation: a batch of members, whose folds advance together.
+
+Held-out rows have weight 0 in their fold's run. The grower still finds their leaves, so the run's own margins score
+them, and no tree is walked again.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from hessboost_jax import portable
+from hessboost_jax._boosting import schedules, validation
+from hessboost_jax._boosting.start import init
+from hessboost_jax._boosting.state import State
+from hessboost_jax._boosting.step import boost
+from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._model import traversal
+from hessboost_jax._numerics import floats
+from hessboost_jax._numerics.pytrees import select
+from hessboost_jax._objectives.metrics import resolve_metrics
+from hessboost_jax._objectives.resolve import resolve_objective
+from hessboost_jax._objectives.task import with_offset
+from hessboost_jax._settings.config import Config
+from hessboost_jax._settings.hyper import Hyper
+from pallas_kernels.runtime.dispatch import over_members
+from pallas_kernels.runtime.metal import metal_safe
+
+
+class Outcome(NamedTuple):
+    """Arrays with a leading axis of members.
+
+    Attributes:
+        loss: The best mean score, negated if higher is better; inf if none was finite.
+        rounds: The rounds at that score.
+        predictions: Out of fold, at that round. Inside the loop they are still sums [outputs, rows].
+        curves: [folds, metrics, num_rounds].
+        status: int32[folds].
+        coarseness: The highest `Info.coarseness`.
+    """
+
+    loss: Array
+    rounds: Array
+    predictions: Array
+    curves: Array
+    status: Array
+    coarseness: Array
+
+
+@functools.partial(jax.jit, static_argnames=("folds", "num_rounds", "metrics", "in_turn"))
+def run_batch(
+    key: Array,
+    config: Config,
+    data: Dataset,
+    fold: Array,
+    hypers: Hyper,
+    wanted: Array,
+    tables: dict[str, Any],
+    patience: Array,
+    *,
+    folds: int,
+    num_rounds: int,
+    metrics: Any,
+    in_turn: bool,
+) -> Outcome:
+    """Runs the members of `hypers` that are `wanted`. With `in_turn`, one fold takes its step at a time."""
+    task, members = resolve_objective(config, data), len(wanted)
+    scorers, numbers = resolve_metrics(metrics, task, config, data), jnp.arange(folds, dtype=jnp.int32)
+    over_runs = functools.partial(over_members, in_turn=in_turn)
+
+    def rows_of(number: Array, held_out: bool) -> Dataset:
+        return data.replace(weight=jnp.where((fold == number) == held_out, data.row_weights, 0))
+
+    def for_each_fold(tree: Any) -> Any:
+        return jax.tree.map(lambda x: jnp.repeat(x, folds, 0), tree)
+
+    def for_each_member(tree: Any) -> Any:
+        return jax.tree.map(lambda x: lax.collapse(lax.broadcast(x, (members,)), 0, 2), tree)
+
+    def by_member(tree: Any) -> Any:
+        return jax.tree.map(lambda x: x.reshape(members, folds, *x.shape[1:]), tree)
+
+    def step(turn: Array, state: State, number: Array, hyper: Hyper, running: Array) -> tuple[State, Array, Array]:
+        now = schedules.at_turn(hyper, tables, turn)
+        state, info = boost(state, rows_of(number, False), now, task, running)
+        scores = [value for *_, value in validation.scores_of(state, rows_of(number, True), state.sums, now, metrics)]
+        added = state.round > turn
+        return state, jnp.where(added, jnp.stack(scores), np.float32("nan")), jnp.where(added, info.coarseness, 0)
+
+    def update_best(turn: Array, old: Outcome, sums: Array, status: Array, scores: Array, coarseness: Array) -> Outcome:
+        mean = floats.div(portable.sum(scores[:, 0]), folds)
+        loss = -mean if scorers[0].higher_is_better else mean
+        held_out = jnp.take_along_axis(sums, fold[None, None], 0, mode="promise_in_bounds")[0]
+        best = select(loss < old.loss, (loss, turn + 1, held_out), old[:3])
+        curves = metal_safe(lambda x, at, new: x.at[..., at].set(new), old.curves, turn, scores)
+        return Outcome(*best, curves, status, jnp.maximum(old.coarseness, coarseness.max()))
+
+    def running(turn: Array, outcome: Outcome) -> Array:
+        return wanted & (turn < num_rounds) & (turn - outcome.rounds < patience) & (outcome.status == 0).all(1)
+
+    def advance(carry: tuple[Array, State, Outcome]) -> tuple[Array, State, Outcome]:
+        turn, states, outcome = carry
+        states, scores, coarseness = over_runs(functools.partial(step, turn))(
+            states, for_each_member(numbers), *for_each_fold((hypers, running(turn, outcome)))
+        )
+        news = by_member((states.sums, states.status, scores, coarseness))
+        return turn + 1, states, jax.vmap(functools.partial(update_best, turn))(outcome, *news)
+
+    states = over_runs(lambda number: init(key, config, rows_of(number, False), num_rounds))(numbers)
+    outcome = Outcome(
+        loss=jnp.full(members, np.inf, jnp.float32),
+        rounds=jnp.zeros(members, jnp.int32),
+        predictions=jnp.zeros((members, *states.sums.shape[1:]), jnp.float32),
+        curves=jnp.full((members, folds, len(scorers), num_rounds), np.nan, jnp.float32),
+        status=lax.broadcast(states.status, (members,)),
+        coarseness=jnp.zeros(members, jnp.float32),
+    )
+    carry = (jnp.int32(0), for_each_member(states), outcome)
+    outcome = lax.while_loop(lambda carry: running(carry[0], carry[2]).any(), advance, carry)[2]
+
+    def finish(sums: Array, rounds: Array) -> Array:
+        by_fold = traversal.finish_sums(states.model, jnp.broadcast_to(sums, states.sums.shape), rounds)
+        margin = jnp.take_along_axis(by_fold, fold[None, None], 0, mode="promise_in_bounds")[0]
+        return task.head.apply_link(with_offset(task.head, task.head.by_row(margin), data))
+
+    return outcome._replace(predictions=jax.vmap(finish)(outcome.predictions, outcome.rounds))

@@ -1,0 +1,170 @@
+"""What the grower is given: the static plan of a run, and each member's traced inputs."""
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from hessboost_jax._data.layout import Layout
+from hessboost_jax._grower import feature_sampling
+from hessboost_jax._grower.categories import CategoryParams
+from hessboost_jax._grower.gain import Scorer, SplitConstraints
+from hessboost_jax._grower.quantise import Precision, Quantised
+from hessboost_jax._numerics import hashing
+from hessboost_jax._settings.config import Config
+from hessboost_jax._settings.hyper import Hyper
+from pallas_kernels.packing import WINDOW
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The shapes of growing one tree.
+
+    Nodes come in pairs. Pair 0 is the root and a blank; each split that is applied makes the next pair.
+
+    Attributes:
+        outputs: Values in a leaf.
+        width: The most nodes that one wave splits. No result depends on it.
+        axis: Under `shard_map`, the mesh axes that the rows are divided over.
+    """
+
+    config: Config
+    layout: Layout
+    precision: Precision
+    outputs: int = 1
+    width: int = 1
+    axis: str | tuple[str, ...] | None = None
+
+    @property
+    def leaves(self) -> int:
+        return self.config.leaf_limit
+
+    @property
+    def depth(self) -> int:
+        return min(self.config.max_depth or self.leaves, self.leaves - 1)
+
+    @property
+    def depthwise(self) -> bool:
+        return self.config.growth == "depthwise"
+
+    @property
+    def parallel_width(self) -> int:
+        """The width for a backend that splits many nodes at once. Wider leaf-wise waves waste more than they save."""
+        widest = min(self.leaves // 2, 1 << min(self.depth - 1, 8))
+        return min(1 << (widest - 1).bit_length(), 256 if self.depthwise else 64)
+
+    @property
+    def speculative(self) -> bool:
+        """Whether a wave can split nodes that the tree will not keep."""
+        return not self.depthwise and self.width > 1
+
+    @property
+    def max_splits(self) -> int:
+        """Splits that can be applied, kept or not."""
+        return (self.leaves - 1) * (2 if self.speculative else 1)
+
+    @property
+    def nodes(self) -> int:
+        """Room for nodes, with a whole wave to spare."""
+        return 2 * (1 + self.max_splits + self.width)
+
+    @property
+    def by_levels(self) -> bool:
+        """Whether each wave is one level and there are few, so that the loop can have a fixed count."""
+        fits = self.width >= min(self.leaves // 2, 1 << min(self.depth - 1, 30))
+        return self.depthwise and fits and self.depth <= self.leaves.bit_length() + 1
+
+    @property
+    def search_width(self) -> int:
+        """The most pairs in a wave that are not too deep to be searched."""
+        return min(self.width, 1 << max(self.depth - 2, 0)) if self.by_levels else self.width
+
+    @property
+    def histograms_shape(self) -> tuple[int, ...]:
+        """One member's histograms. Pair p's smaller child takes slot p; the last slot stands for the root's parent."""
+        slots = min(self.leaves, 1 << min(self.depth - 1, 30)) if self.depthwise else 1 + self.max_splits
+        return (slots + 1, (len(self.precision.widths) + 1) * self.outputs, WINDOW, self.layout.packing.windows, 2)
+
+    @property
+    def histogram_cells(self) -> int:
+        return math.prod(self.histograms_shape)
+
+    @property
+    def category_words(self) -> int:
+        return self.layout.largest(True) // 32 if self.layout.categorical else 0
+
+    @functools.cached_property
+    def signs(self) -> np.ndarray:
+        """Each feature's monotone constraint."""
+        return np.array(self.config.monotone_constraints or [0] * self.layout.num_features, np.float32)
+
+    @functools.cached_property
+    def sets(self) -> np.ndarray | None:
+        """bool[sets, features] of the interaction constraints."""
+        sets = self.config.interaction_constraints
+        return None if sets is None else feature_sampling.membership(sets, self.layout.num_features)
+
+    def psum(self, count: Array) -> Array:
+        """The sum of an int32 array over the devices."""
+        return count if self.axis is None else lax.psum(count, self.axis)
+
+    @property
+    def scorer(self) -> Scorer:
+        return Scorer(self.precision, self.outputs, bool(self.signs.any()))
+
+
+class TreeParams(NamedTuple):
+    """One tree's traced settings, in the units of its integers.
+
+    Attributes:
+        rule: The root's rule, with rows in place of `min_share`: each node divides it by its own.
+        features: bool[features], the tree's sample.
+    """
+
+    constraints: SplitConstraints
+    categories: CategoryParams | None
+    max_leaves: Array
+    max_depth: Array
+    features: Array
+    level_share: Array
+    node_share: Array
+    seed: Array
+
+
+def tree_params(plan: Plan, hyper: Hyper, integers: Quantised, seed: Array) -> TreeParams:
+    """The limits of a tree with these integers."""
+    grad, hess = integers.grad_unit, integers.hess_unit
+    bound = jnp.where(hyper.max_delta_step > 0, grad.over(hess).measure(hyper.max_delta_step), np.float32("inf"))
+    constraints = SplitConstraints(
+        reg_lambda=hess.measure(hyper.reg_lambda),
+        reg_alpha=grad.measure(hyper.reg_alpha),
+        min_weight=hess.measure(hyper.min_child_weight),
+        min_gain=grad.times(grad).over(hess).measure(hyper.min_split_gain),
+        min_share=jnp.where(hyper.min_child_samples > 1, hyper.min_child_samples.astype(jnp.float32) - 0.5, 0),
+        low=-bound,
+        high=bound,
+    )
+    categories = CategoryParams(
+        smoothing=hess.measure(hyper.cat_smooth),
+        extra_lambda=hess.measure(hyper.cat_l2),
+        min_level_rows=hyper.cat_smooth,
+        min_group_rows=hyper.min_data_per_group,
+        max_one_hot=hyper.max_cat_to_onehot,
+    )
+    every = jnp.ones(plan.layout.num_features, bool)
+    return TreeParams(
+        constraints=constraints,
+        categories=categories if plan.layout.categorical else None,
+        max_leaves=jnp.where(hyper.max_leaves > 0, jnp.minimum(hyper.max_leaves, plan.leaves), plan.leaves),
+        max_depth=jnp.where(hyper.max_depth > 0, jnp.minimum(hyper.max_depth, plan.depth), plan.depth),
+        features=feature_sampling.sample(
+            every, hyper.colsample_bytree, hashing.draw(seed, hashing.Stream.TREE_COLUMNS)
+        ),
+        level_share=hyper.colsample_bylevel,
+        node_share=hyper.colsample_bynode,
+        seed=seed,
+    )

@@ -1,0 +1,1 @@
+"""The model type: prediction, traversal, validation and merging of key spaces."""

@@ -1,0 +1,173 @@
+"""Prediction."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from hessboost_jax import portable
+from hessboost_jax._data import row_arrays
+from hessboost_jax._data.bins import Bins
+from hessboost_jax._data.inputs import check_features, prepare
+from hessboost_jax._data.schema import Schema, device_keys, narrow, numeric_array
+from hessboost_jax._data.unseen import check_levels
+from hessboost_jax._model import traversal
+from hessboost_jax._model.blocks import in_blocks
+from hessboost_jax._model.model import Model, check_single
+from hessboost_jax._model.summation import sum_rounds
+from hessboost_jax._numerics.pytrees import is_traced
+from hessboost_jax._settings import checks
+from hessboost_jax._sharding.rowwise import where_rows_lie
+from pallas_kernels.runtime.backends import BACKENDS
+
+
+def encode(model: Model | Bins, X: Any) -> Any:
+    """`X` as an array that keeps its meaning through `jit` and export, for a model or for bins.
+
+    It is float32 unless some column is wide, or holds named levels or times. Then it is uint32 with one more column,
+    which names the model's columns: a jitted `predict` gives NaN for rows encoded for other ones. It is always dense.
+    """
+    schema = schema_of(model)
+    x = check_features(schema, X)
+    check_levels(schema, model.levels, x)
+    # The result's type must not depend on where `X` lies, as an exported function takes just one.
+    on_device = isinstance(x, jax.Array) and not is_traced(x)
+    return prepare(schema, np.asarray(x) if on_device and schema.lenient else x)
+
+
+def schema_of(model: Model | Bins) -> Schema:
+    if not isinstance(model, Model | Bins):
+        raise TypeError(f"model must be a hessboost_jax.Model or Bins; got {type(model).__name__}.")
+    return model.schema
+
+
+def predict(
+    model: Model, X: Any, *, raw: bool = False, rounds: Any = None, offset: Any = None, backend: str = "auto"
+) -> Array:
+    """Predictions [...] or [..., outputs] for features [..., features].
+
+    It is a pure function, differentiable in the model's leaves and in `offset`. Its gradient in `X` is zero.
+
+    Args:
+        model: A trained model.
+        X: An array with any leading axes, a single row, a data frame or a SciPy sparse matrix. Under `jit`, pass
+            `encode(model, X)` unless `X` is an array and the model has no wide columns.
+        raw: Return margins, without the link.
+        rounds: Use only the first so many rounds, or a pair `(start, stop)`. They may be traced. The starting margin
+            belongs to round 0, so the margins of adjacent ranges add up. A random forest averages the range, and
+            always adds its start.
+        offset: Added to the margins: a number, one per row, or one per row and output.
+        backend: As in `Config`. Derivatives and stacks of models always take XLA.
+    """
+    check_single(model)
+    backend, raw = checks.choice("backend", backend, BACKENDS), checks.flag("raw", raw)
+    x, ends = check_features(model.schema, X), _range(model, rounds)
+    offset = _offset(model, x, offset)
+
+    return in_blocks(
+        model,
+        lambda x, offset: where_rows_lie(_predict, model, x, ends, offset, static=(raw, False, backend)),
+        x,
+        offset,
+        ends,
+    )
+
+
+def predict_stages(model: Model, X: Any, *, raw: bool = False, offset: Any = None) -> Array:
+    """The predictions after each round, in one pass: [max_rounds, ...]. Unused rounds repeat the last."""
+    check_single(model)
+    x, raw = check_features(model.schema, X), checks.flag("raw", raw)
+    offset = _offset(model, x, offset)
+    return in_blocks(
+        model,
+        lambda x, offset: where_rows_lie(_predict, model, x, None, offset, static=(raw, True, "xla"), dimension=1),
+        x,
+        offset,
+        axis=1,
+    )
+
+
+def leaf_index(model: Model, X: Any) -> Array:
+    """int32[..., max_rounds * trees per round]: the leaf that each row reaches in each tree; 0 in unused rounds."""
+    check_single(model)
+    return in_blocks(model, lambda x, _: where_rows_lie(_leaf_index, model, x), check_features(model.schema, X))
+
+
+def _range(model: Model, rounds: Any) -> tuple[Any, Any] | None:
+    if rounds is None:
+        return None
+    ends = tuple(rounds) if isinstance(rounds, tuple | list) else (0, rounds)
+    if len(ends) != 2:
+        raise ValueError(f"rounds must be a count or a pair (start, stop); got {rounds!r}.")
+    if any(is_traced(end) and (end.ndim or not jnp.issubdtype(end.dtype, jnp.integer)) for end in ends):
+        raise TypeError(f"rounds must be integer scalars; got {rounds!r}.")
+    limit = model.max_rounds if is_traced(model.num_rounds) else int(model.num_rounds)
+    start, stop = (end if is_traced(end) else checks.whole("rounds", end, 0, limit) for end in ends)
+    if not is_traced(start, stop) and start > stop:
+        raise ValueError(f"rounds must not start after it stops; got {rounds!r}.")
+    return start, stop
+
+
+def _offset(model: Model, x: Any, offset: Any) -> Any:
+    if offset is None:
+        return None
+    offset, batch = narrow(numeric_array("offset", row_arrays.plain("offset", offset))), x.shape[:-1]
+    full = batch if model.head.flat else (*batch, model.num_outputs)
+    if offset.shape == (*batch, 1):
+        offset = offset.reshape(batch)
+    if offset.shape not in ((), batch, full):
+        raise ValueError(f"offset must be a number or have shape {full}; got {offset.shape}.")
+    return offset.reshape(offset.shape + (1,) * (len(full) - offset.ndim))
+
+
+def _keys(model: Model, x: Array) -> tuple[Array, Array | None]:
+    values, trusted = device_keys(model.schema, lax.stop_gradient(x).reshape(math.prod(x.shape[:-1]), x.shape[-1]))
+    return traversal.model_keys(model, values), trusted
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+def _predict(
+    model: Model,
+    x: Array,
+    ends: tuple[Array, Array] | None,
+    offset: Array | None,
+    raw: bool,
+    stages: bool,
+    backend: str,
+) -> Array:
+    keys, trusted = _keys(model, x)
+    start, stop = (jnp.int32(0), model.num_rounds) if ends is None else ends
+    used = traversal.rounds_between(model, start, stop)
+    if stages:
+        sums = traversal.add_rounds(
+            model, traversal.read_keys(model, keys), traversal.start_sums(model, keys.shape[0]), used, stages=True
+        )
+    else:
+        sums = sum_rounds(model, keys, start, stop, backend)
+    count = jnp.cumsum(used, dtype=jnp.int32)[:, None, None] if stages else used.sum(dtype=jnp.int32)
+    margin = traversal.finish_sums(model, sums, count)
+    if trusted is not None:
+        margin = jnp.where(trusted, margin, np.float32("nan"))
+    shape = (*x.shape[:-1], *model.head.shape(1)[1:])
+
+    def finish(margin: Array) -> Array:
+        margin = model.head.by_row(margin)
+        if offset is not None:
+            margin = portable.add(margin, jnp.broadcast_to(offset, shape).reshape(margin.shape))
+        result = margin if raw else model.head.apply_link(margin)
+        return result.reshape(*x.shape[:-1], *result.shape[1:])
+
+    return jax.vmap(finish)(margin) if stages else finish(margin)
+
+
+@jax.jit
+def _leaf_index(model: Model, x: Array) -> Array:
+    keys, trusted = _keys(model, x)
+    reader = traversal.read_keys(model, keys)
+    leaf = lax.map(lambda trees: traversal.round_leaves(trees, reader), model.trees)
+    leaf = leaf.reshape(leaf.shape[0] * leaf.shape[1], reader.rows)
+    return (leaf if trusted is None else jnp.where(trusted, leaf, -1)).T.reshape(*x.shape[:-1], leaf.shape[0])

@@ -1,0 +1,83 @@
+"""Int32 keys that order as float32 values do, so that comparing features needs no float hardware."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pallas_kernels.runtime import cpu_loops
+
+MISSING = np.int32(-(2**31))
+"""The key of NaN."""
+BEYOND = np.int32(2**31 - 1)
+"""Above the key of every value. It pads sorted tables, and as a threshold it sends all values left."""
+_INFINITY = 255 << 23
+_STEPS_AT_ONCE = 8
+"""Of a binary search. With one table, each unrolled step doubles the time that XLA takes to compile for the CPU."""
+_LOOP_FROM_KEYS = 1 << 16
+_BLOCK_KEYS = 1 << 10
+
+
+def namespace(x: Any) -> Any:
+    """NumPy for a NumPy array, else jax.numpy."""
+    return np if isinstance(x, np.ndarray | np.generic) else jnp
+
+
+def to_keys(x: Any) -> Any:
+    """The keys of a float32 array, from NumPy or JAX. Both zeros have key 0."""
+    xp = namespace(x)
+    bits = x.view(np.int32)
+    magnitude = bits & BEYOND
+    return xp.where(magnitude > _INFINITY, MISSING, xp.where(bits < 0, -magnitude, magnitude))
+
+
+def from_keys(keys: Any) -> Any:
+    """The float32 values of keys; NaN for `MISSING` and infinity for `BEYOND`."""
+    xp = namespace(keys)
+    magnitude = xp.where(keys == MISSING, BEYOND, xp.minimum(xp.abs(keys), np.int32(_INFINITY)))
+    return xp.where(keys < 0, magnitude | MISSING, magnitude).view(np.float32)
+
+
+def count_below(tables: Array, table: Array, keys: Array) -> Array:
+    """How many entries of sorted `tables[table]` are below each key. `table` broadcasts against `keys`."""
+    many = keys.ndim == np.ndim(table) == 2 and isinstance(keys.size, int) and keys.size >= _LOOP_FROM_KEYS
+    return cpu_loops.choose(_count_in_blocks, _count_at_once, keys, tables, table, keys, wanted=many)
+
+
+def _count_in_blocks(tables: Array, table: Array, keys: Array) -> Array:
+    """A block of rows stays in the cache for all its steps."""
+    size, (rows, columns) = tables.shape[1], keys.shape
+    height = max(1, _BLOCK_KEYS // columns)
+
+    def search_block(number: Array, counts: Array) -> Array:
+        own = cpu_loops.block(keys, (height, columns), number * height)
+        chosen = cpu_loops.block(table, (min(height, len(table)), table.shape[1]), number * height)
+        first = jnp.broadcast_to(chosen * size, own.shape)
+
+        def halve(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            # The answer is one of `choices` places from `place` on.
+            place, choices = carry
+            half = choices >> 1
+            return place + half * (cpu_loops.gather(tables.ravel(), place + (half - 1)) < own), choices - half
+
+        place = cpu_loops.repeat(size.bit_length(), halve, (first, jnp.int32(size + 1)))[0]
+        return cpu_loops.write(counts, place - first, number * height)
+
+    return cpu_loops.loop(-(-rows // height), search_block, jnp.zeros_like(keys))
+
+
+def _count_at_once(tables: Array, table: Array, keys: Array) -> Array:
+    size = tables.shape[1]
+    flat, first = tables.reshape(-1), table * size
+    turns = max(1, -(-size.bit_length() // _STEPS_AT_ONCE))
+    steps = -(-size.bit_length() // turns)
+
+    def turn(number: Array | int, count: Array) -> Array:
+        lowest = jnp.asarray((turns - 1 - number) * steps, jnp.int32)
+        for bit in reversed(range(steps)):
+            probe = lax.min(count + (np.int32(1 << bit) << lowest), np.int32(size))
+            count = jnp.where(flat.at[first + probe - 1].get(mode="promise_in_bounds") < keys, probe, count)
+        return count
+
+    return turn(0, jnp.zeros_like(keys)) if turns == 1 else lax.fori_loop(0, turns, turn, jnp.zeros_like(keys))

@@ -1,1 +1,0 @@
-"""The model type, the grower and prediction."""

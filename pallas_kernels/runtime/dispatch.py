@@ -1,0 +1,111 @@
+"""Calls a function that is traced only once the platform is known, on a batch of members that share some inputs.
+
+`lax.platform_dependent` would trace every backend, and so import Pallas, on every machine. A primitive traces just
+the one that is lowered. Its batching rule turns each level of `vmap` into more members of the same call.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from pallas_kernels.runtime.metal import metal_platform
+
+
+class Target(NamedTuple):
+    """What a function is being lowered for."""
+
+    platform: str
+    exporting: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    function: Callable[[Target, Any, Any], Any]
+    inputs: Any
+    shared: int
+    results: tuple[jax.ShapeDtypeStruct, ...]
+
+
+_call = Primitive("members_call")
+_call.multiple_results = True
+
+
+def call_members(function: Callable[[Target, Any, Any], Any], shared: Any, members: Any, results: Any) -> Any:
+    """`function(target, shared, members)`, which is not differentiable.
+
+    Args:
+        function: Hashable. Its results, like `members`, have a leading axis of members.
+        shared: A pytree of the arrays that all members read.
+        members: A pytree of arrays with a leading axis of members.
+        results: A pytree of the shape and type of each result for one member.
+    """
+    arrays, inputs = jax.tree.flatten((shared, members))
+    shapes, structure = jax.tree.flatten(results)
+    call = _Call(function, inputs, len(jax.tree.leaves(shared)), tuple(shapes))
+    return jax.tree.unflatten(structure, _call.bind(*map(lax.stop_gradient, arrays), call=call))
+
+
+def over_members(function: Callable[..., Any], *, in_turn: bool = False) -> Callable[..., Any]:
+    """`function` over a leading axis, at once or in turn. One member runs as it is, which keeps updates in place."""
+
+    def mapped(*args: Any) -> Any:
+        if len(jax.tree.leaves(args)[0]) == 1:
+            return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], args)))
+        return lax.map(lambda each: function(*each), args) if in_turn else jax.vmap(function)(*args)
+
+    return mapped
+
+
+@_call.def_impl
+@jax.disable_jit(False)
+@functools.partial(jax.jit, static_argnames="call")
+def _run(*arrays: Array, call: _Call) -> Any:
+    return _call.bind(*arrays, call=call)
+
+
+@_call.def_abstract_eval
+def _shapes(*arrays: Any, call: _Call) -> list[Any]:
+    return [jax.core.ShapedArray((arrays[-1].shape[0], *result.shape), result.dtype) for result in call.results]
+
+
+def _lower(platform: str | None, context: Any, *arrays: Any, call: _Call) -> Any:
+    exporting = getattr(getattr(context.module_context, "lowering_parameters", None), "for_export", False)
+    target = Target(platform or metal_platform(context) or "other", exporting)
+
+    def run(*arrays: Array) -> list[Array]:
+        return jax.tree.leaves(call.function(target, *call.inputs.unflatten(arrays)))
+
+    return mlir.lower_fun(run, multiple_results=True)(context, *arrays)
+
+
+def _batch(arrays: list[Array], axes: list[int | None], *, call: _Call) -> tuple[list[Array], list[int]]:
+    size = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
+    moved = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes, strict=True)]
+    if any(axis is not None for axis in axes[: call.shared]):
+
+        def one(index: Array) -> list[Array]:
+            return _call.bind(
+                *(x if axis is None else x[index] for x, axis in zip(moved, axes, strict=True)), call=call
+            )
+
+        results = lax.map(one, jnp.arange(size))
+    else:
+        own = zip(moved[call.shared :], axes[call.shared :], strict=True)
+        folded = [lax.collapse(lax.broadcast(x, (size,)) if axis is None else x, 0, 2) for x, axis in own]
+        results = [
+            x.reshape(size, len(x) // size, *x.shape[1:]) for x in _call.bind(*moved[: call.shared], *folded, call=call)
+        ]
+    return results, [0] * len(results)
+
+
+batching.primitive_batchers[_call] = _batch
+mlir.register_lowering(_call, functools.partial(_lower, None))
+for _platform in ("cpu", "cuda"):
+    mlir.register_lowering(_call, functools.partial(_lower, _platform), platform=_platform)
