@@ -21,7 +21,7 @@ from pallas_kernels.runtime import backends, cpu_loops, lowerings
 from pallas_kernels.runtime.dispatch import Target
 
 pytestmark = pytest.mark.backends
-KERNELS = ["choose_splits", "histogram", "route_rows", "search_splits", "settle_nodes", "sprout_nodes", "sum_leaves"]
+KERNELS = ["best_feature", "histogram", "make_children", "rank_and_select", "route_rows", "search_splits", "sum_leaves"]
 CUDA = Target("cuda")
 
 

@@ -30,7 +30,7 @@ TREES = {
     USUAL: [
         (2000, NARROW, {"max_leaves": 15}),
         (MANY, NARROW, {"max_leaves": 63, "precision": "packed"}),
-        (2000, MIXED, {"max_leaves": 600, "monotone_constraints": (1, 0, 0)}),
+        (2000, MIXED, {"max_leaves": 600, "monotone_constraints": (1, 0, 0), "interaction_constraints": [[0, 1]]}),
         (MANY, MIXED, {"max_leaves": 20_000, "precision": "exact"}),
         *((2000, NARROW, {"growth": "depthwise", "max_depth": depth}) for depth in (6, 8, 9, 10)),
         (2000, NARROW, {"max_leaves": 255}),
@@ -44,12 +44,12 @@ FORESTS = {
 }
 """Rows, features, leaves, and whether a feature is categorical."""
 THREADS = {
-    "choose_splits": {128},
+    "best_feature": {128},
     "histogram": {512, 1024},
     "route_rows": {512},
     "search_splits": {256},
-    "settle_nodes": {128, 256, 512, 1024},
-    "sprout_nodes": {128, 256},
+    "rank_and_select": {128, 256, 512, 1024},
+    "make_children": {128, 256},
     "sum_leaves": {1024},
     "walk_forest": {256, 512, 1024},
 }
@@ -68,15 +68,13 @@ def grow(backend, rows, layout, settings):
 
 
 def predict(backend, rows, features, leaves, categorical):
-    from pallas_kernels.forest import cuda as forest
-
     splits = jnp.zeros((9, 1, leaves - 1), jnp.int32)
     sets = splits[..., None] if categorical else None
     fields = dict.fromkeys(("feature", "threshold", "left", "right"), splits)
     trees = types.SimpleNamespace(**fields, missing_left=splits > 0, categories=sets, depth=splits[..., 0])
     values, keys = jnp.zeros((9, 1, leaves, 1)), jnp.zeros((rows, features), jnp.int32)
     is_categorical = np.arange(features) < categorical
-    forest.add_rounds(backend.launch, trees, values, keys, is_categorical, jnp.zeros(1), jnp.int32(0), jnp.int32(9))
+    backend.add_rounds(trees, values, keys, jnp.zeros(1), jnp.int32(0), jnp.int32(9), is_categorical)
 
 
 @functools.cache

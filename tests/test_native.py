@@ -155,7 +155,7 @@ def test_the_walk_at_the_ends_of_int32():
     trees = Stumps(zeros, *splits, ~zeros, ~(zeros + 1), zeros[..., 0] + 1)
 
     def walk(trees, values, key):
-        return forest.add_rounds(trees, values, key, np.array([False]), jnp.zeros(10, jnp.float32), *np.int32([0, 1]))
+        return forest.add_rounds(trees, values, key, jnp.zeros(10, jnp.float32), *np.int32([0, 1]), np.array([False]))
 
     def chosen(*args):
         return cpu_loops.choose(walk, None, jax.ShapeDtypeStruct((10, ROWS), jnp.float32), *args)

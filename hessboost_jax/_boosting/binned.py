@@ -13,8 +13,9 @@ from hessboost_jax._model import traversal
 from hessboost_jax._model.merge import Lookup, real_levels
 from hessboost_jax._model.model import Model
 from hessboost_jax._numerics import floats, keys
-from pallas_kernels.forest.xla import take
+from pallas_kernels.forest.xla import Reader, gather_leaves, round_leaves, take
 from pallas_kernels.packing import pack_bits, read_field, unpack_bits, word_of
+from pallas_kernels.split_search import last_left_bin, missing_goes_left
 
 
 def _slots(bins: Bins) -> Array:
@@ -22,7 +23,7 @@ def _slots(bins: Bins) -> Array:
     return jnp.asarray(np.maximum(np.cumsum(bins.layout.is_categorical) - 1, 0).astype(np.int32))
 
 
-def read_bins(data: Dataset, lookup: Lookup | None) -> traversal.Reader:
+def read_bins(data: Dataset, lookup: Lookup | None) -> Reader:
     """A reader in which a bin stands for its highest key, or for its level."""
     layout, rows = data.bins.layout, jnp.arange(data.num_rows, dtype=jnp.int32)
     edges = data.bins.edges if lookup is None else lookup.edges
@@ -38,18 +39,18 @@ def read_bins(data: Dataset, lookup: Lookup | None) -> traversal.Reader:
             key = jnp.where(take(layout.is_categorical, feature), level, key)
         return jnp.where(bins == 0, keys.MISSING, key)
 
-    return traversal.Reader(read, data.num_rows, layout.is_categorical)
+    return Reader(read, data.num_rows, layout.is_categorical)
 
 
-def round_values(model: Model, reader: traversal.Reader, number: Array) -> Array:
+def round_values(model: Model, reader: Reader, number: Array) -> Array:
     """float32[outputs, rows]: what one round adds."""
     trees, values = jax.tree.map(
         lambda x: lax.dynamic_index_in_dim(x, number, keepdims=False), (model.trees, model.leaves)
     )
-    return traversal.leaf_values(floats.flush(values), traversal.round_leaves(trees, reader))
+    return gather_leaves(floats.flush(values), round_leaves(trees, reader))
 
 
-def add_marked(model: Model, reader: traversal.Reader, sums: Array, marked: Array) -> Array:
+def add_marked(model: Model, reader: Reader, sums: Array, marked: Array) -> Array:
     """Adds the marked rounds to `sums` in order, at no cost for the others."""
     place = jnp.cumsum(marked, dtype=jnp.int32)
 
@@ -97,5 +98,9 @@ def split_terms(shape: BinnedTree, model: Model, bins: Bins, lookup: Lookup | No
             moved = jnp.take_along_axis(unpack_bits(categories), lookup.bin_of_level[slot], -1)
             categories = pack_bits(moved & real_levels(model.levels)[slot])
         numeric &= ~is_categorical
-    threshold = take(edges, shape.feature, jnp.clip((shape.cut >> 1) - 1, 0, edges.shape[1] - 1))
-    return {"threshold": jnp.where(numeric, threshold, 0), "missing_left": shape.cut & 1 == 1, "categories": categories}
+    threshold = take(edges, shape.feature, jnp.clip(last_left_bin(shape.cut) - 1, 0, edges.shape[1] - 1))
+    return {
+        "threshold": jnp.where(numeric, threshold, 0),
+        "missing_left": missing_goes_left(shape.cut) == 1,
+        "categories": categories,
+    }

@@ -31,6 +31,7 @@ from hessboost_jax._objectives.task import ResolvedObjective, row_weights, with_
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import RANGES, Hyper, on_device
+from pallas_kernels.forest.xla import gather_leaves, round_leaves
 
 _MANY_FEATURES = 64
 
@@ -195,12 +196,12 @@ def _refit(
         number, trees = round_
         used, last = number < model.num_rounds, jnp.maximum(model.num_rounds - 1, 0)
         now, in_range = _settings(schedules.at_turn(hyper, tables, jnp.minimum(number, last)))
-        leaf = traversal.round_leaves(trees, reader) if reached is None else reached[number]
+        leaf = round_leaves(trees, reader) if reached is None else reached[number]
         rate = _rate(model, now)
         real = jnp.arange(model.leaves.shape[2], dtype=jnp.int32)[None, :, None] < trees.num_leaves[:, None, None]
         values = jnp.where(real, mul(_round_values(model, config, task, data, now, trees, leaf, sums), rate), 0)
         if not model.averaged:
-            sums += traversal.leaf_values(values, leaf)
+            sums += gather_leaves(values, leaf)
         values = flush(values + jnp.where(real & (model.averaged | (number == 0)), shift, 0))
         return sums, (values, jnp.where(used, floats.to_bits(rate), 0), in_range)
 

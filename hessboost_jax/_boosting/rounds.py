@@ -59,7 +59,7 @@ def _plan(state: State, data: Dataset, constant_hessian: bool) -> Plan:
     precision = Precision(
         name=config.precision,
         rows=total_rows(data),
-        levels=config.packed_levels if packed else 0,
+        packed_levels=config.packed_levels if packed else 0,
         stochastic=config.stochastic_rounding,
         constant_hessian=packed and constant_hessian and not is_weighted(data) and config.sampling != "goss",
     )

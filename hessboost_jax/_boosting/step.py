@@ -24,6 +24,7 @@ from hessboost_jax._objectives.task import ResolvedObjective, usable_hessian, wi
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.hyper import Hyper, on_device
 from hessboost_jax._sharding.sharded import Sharded, given_rows, into_slots
+from pallas_kernels.forest.xla import gather_leaves
 from pallas_kernels.runtime.metal import metal_safe
 
 
@@ -234,7 +235,7 @@ def _add_round(
     finite = new.integers.finite.all() & jnp.isfinite(values).all()
     taken, number = enabled & finite, state.round
     model = _write(state.model, (new.trees, values, floats.to_bits(rate)), taken)
-    sums = jnp.where(taken, state.sums + traversal.leaf_values(values, new.leaf), state.sums)
+    sums = jnp.where(taken, state.sums + gather_leaves(values, new.leaf), state.sums)
     if dropped is not None:
         model, sums = _shrink_dropped(state, data, model, sums, dropped & taken)
     state = record_status(state, flag(Fault.NOT_FINITE, enabled & ~finite)).replace(

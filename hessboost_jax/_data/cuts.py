@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from hessboost_jax._numerics import floats, keys
-from pallas_kernels.runtime.metal import metal_safe
+from pallas_kernels.runtime.metal import set_at
 
 _ONE = np.float32(1).view(np.int32)
 
@@ -103,7 +103,7 @@ def gather(values: Any, chosen: Any, size: int) -> Any:
     if isinstance(values, np.ndarray):
         return np.pad(values[chosen], (0, size - chosen.sum()), constant_values=keys.BEYOND)
     place = jnp.where(chosen, jnp.cumsum(chosen, dtype=jnp.int32) - 1, size)
-    return metal_safe(lambda at, new: jnp.full(size, keys.BEYOND).at[at].set(new, mode="drop"), place, values)
+    return set_at(jnp.full(size, keys.BEYOND), values, place)
 
 
 def edges(column: Any, weight: Any, max_bins: int) -> Chosen:

@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array
 
 from hessboost_jax._numerics import keys
-from pallas_kernels.runtime.metal import metal_safe
+from pallas_kernels.runtime.metal import set_on_last_axis
 
 TIME_KINDS = ("datetime", "instant", "duration")
 RULES = ("lightgbm", "xgboost")
@@ -238,7 +238,7 @@ def _place_in_tables(schema: Schema, values: Array) -> Array:
     table = np.arange(len(wide), dtype=np.int32).reshape((1,) * (values.ndim - 1) + (-1,))
     place = keys.count_below(jnp.asarray(floors), jnp.asarray(table), columns)
     place = jnp.where(columns == keys.MISSING, keys.MISSING, place)
-    return metal_safe(lambda x, new: x.at[..., wide].set(new), values, place)
+    return set_on_last_axis(values, place, wide)
 
 
 def device_keys(schema: Schema, prepared: Array) -> tuple[Array, Array | None]:

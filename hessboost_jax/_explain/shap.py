@@ -90,7 +90,7 @@ def _sum_trees(model: Model, keys: Array, blocks: Blocks) -> Array:
         block_rows = rows
     block_trees = _even_size(model.max_rounds, blocks.cells // (block_rows * room))
     width = -(-block_trees * room // blocks.steps)
-    is_categorical = traversal.read_keys(model, keys).is_categorical
+    is_categorical = traversal.is_categorical(model)
     row_blocks = (rows + block_rows - 1) // block_rows
     keys = jnp.pad(keys, ((0, row_blocks * block_rows - rows), (0, 0)))
     keys = keys.reshape(row_blocks, block_rows, features).swapaxes(1, 2)

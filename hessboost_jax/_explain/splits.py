@@ -10,7 +10,7 @@ from jax import Array, lax
 from hessboost_jax._model.model import Trees
 from hessboost_jax._numerics import floats
 from pallas_kernels.forest.xla import take
-from pallas_kernels.runtime.metal import metal_safe
+from pallas_kernels.runtime.metal import set_at
 
 UNUSED = np.int32(2**31 - 1)
 """The level of a split that is not in use."""
@@ -84,7 +84,7 @@ def describe(trees: Trees, values: Array, used: Array) -> tuple[Splits, Array]:
     parent = nowhere = jnp.full_like(number, -1)
     for side in (trees.left, trees.right):
         child = jnp.where(in_use & (side > 0), side, number.shape[1])
-        parent = metal_safe(lambda x, i, j, new: x.at[i, j].set(new, mode="drop"), parent, tree, child, number)
+        parent = set_at(parent, number, tree, child)
     is_left = _at(trees.left, parent) == number
 
     def climb(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:

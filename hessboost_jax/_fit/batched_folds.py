@@ -27,7 +27,7 @@ from hessboost_jax._objectives.task import with_offset
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
 from pallas_kernels.runtime.dispatch import over_members
-from pallas_kernels.runtime.metal import metal_safe
+from pallas_kernels.runtime.metal import set_on_last_axis
 
 
 class Outcome(NamedTuple):
@@ -95,7 +95,7 @@ def run_batch(
         loss = -mean if scorers[0].higher_is_better else mean
         held_out = jnp.take_along_axis(sums, fold[None, None], 0, mode="promise_in_bounds")[0]
         best = select(loss < old.loss, (loss, turn + 1, held_out), old[:3])
-        curves = metal_safe(lambda x, at, new: x.at[..., at].set(new), old.curves, turn, scores)
+        curves = set_on_last_axis(old.curves, scores, turn)
         return Outcome(*best, curves, status, jnp.maximum(old.coarseness, coarseness.max()))
 
     def running(turn: Array, outcome: Outcome) -> Array:

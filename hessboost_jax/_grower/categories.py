@@ -1,4 +1,8 @@
-"""The best split of a categorical feature, by LightGBM's rules. Missing values count as one more level."""
+"""The best split of a categorical feature, by LightGBM's rules. Missing values count as one more level.
+
+With few levels, each is tried against the rest (one-hot). With more, they are sorted by their smoothed mean gradient,
+and a prefix of that order goes left.
+"""
 
 from typing import NamedTuple
 
@@ -7,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._grower.gain import NO_GAIN, Scorer, SplitConstraints
+from hessboost_jax._grower.gain import Scorer, SplitConstraints
 from hessboost_jax._numerics import floats, keys
 from pallas_kernels.packing import pack_bits
-from pallas_kernels.split_search import Sums
+from pallas_kernels.split_search import NO_GAIN, Sums
 
 
 class CategoryParams(NamedTuple):

@@ -1,34 +1,31 @@
-"""Which features a node may split on: hashed samples by tree, level and node, and interaction constraints."""
-
-from collections.abc import Sequence
+"""Column sampling by tree, by depth and by node. Draws are hashes, so no sample depends on the order of growth."""
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from hessboost_jax._numerics import floats, hashing
-
-_COMPARE_ALL = 128
-"""Up to this many features, comparing every pair of draws is quicker than sorting them."""
-
-
-def sample_size(allowed: Array, share: Array, features: int) -> Array:
-    """How many of `allowed` features a sample takes."""
-    return jnp.clip((floats.mul(allowed, share) + np.float32(0.5)).astype(jnp.int32), 1, features)
+from hessboost_jax._numerics.hashing import Stream
+from hessboost_jax._settings.hyper import Hyper
+from pallas_kernels.best_feature import FeatureSample, Sampler
+from pallas_kernels.best_feature.xla import subsample
 
 
-def sample(allowed: Array, share: Array, seed: Array) -> Array:
-    """The `share` of the `allowed` features [..., features] with the lowest draws; one at least. `seed` is [...]."""
-    size = allowed.shape[-1]
-    draws = hashing.draw(seed[..., None], jnp.arange(size, dtype=jnp.int32).reshape((1,) * seed.ndim + (size,)))
-    draws = jnp.where(allowed, draws, np.uint32(2**32 - 1))
-    count = sample_size(allowed.sum(-1, dtype=jnp.int32, keepdims=True), share, size)
-    if size <= _COMPARE_ALL:
-        return allowed & ((draws[..., None, :] < draws[..., None]).sum(-1, dtype=jnp.int32) < count)
-    last = jnp.broadcast_to(count - 1, (*draws.shape[:-1], 1))
-    return allowed & (draws <= jnp.take_along_axis(jnp.sort(draws, -1, stable=False), last, -1))
+def _seeds(seed: Array, depth: Array, path: Array) -> tuple[Array, Array]:
+    by_depth, by_node = (hashing.draw(seed, stream) for stream in (Stream.LEVEL_COLUMNS, Stream.NODE_COLUMNS))
+    return hashing.draw(by_depth, depth), hashing.draw(by_node, path)
 
 
-def membership(sets: Sequence[Sequence[int]], features: int) -> np.ndarray:
-    """bool[sets, features]."""
-    return np.stack([np.isin(np.arange(features), each) for each in sets])
+def _size(candidates: Array, share: Array, features: int) -> Array:
+    """The nearest whole number, and one at least."""
+    return jnp.clip((floats.mul(candidates, share) + np.float32(0.5)).astype(jnp.int32), 1, features)
+
+
+SAMPLER = Sampler(_seeds, hashing.draw, _size)
+
+
+def sample_for_tree(features: int, hyper: Hyper, seed: Array) -> FeatureSample:
+    """The features of the tree with this seed."""
+    every = jnp.ones(features, bool)
+    in_tree = subsample(SAMPLER, every, hyper.colsample_bytree, hashing.draw(seed, Stream.TREE_COLUMNS))
+    return FeatureSample(in_tree, hyper.colsample_bylevel, hyper.colsample_bynode, seed)

@@ -21,10 +21,9 @@ from jax import Array
 from hessboost_jax import portable
 from hessboost_jax._grower.quantise import Precision
 from hessboost_jax._numerics.floats import div, flush, mul
-from pallas_kernels.split_search import Sums
+from pallas_kernels.split_search import NO_GAIN, Sums
 
 Pair = tuple[Array, Array]
-NO_GAIN = np.float32(-1)
 
 
 class SplitConstraints(NamedTuple):

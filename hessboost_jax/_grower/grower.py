@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from hessboost_jax._grower.frontier import Features, Frontier, split_rules
-from hessboost_jax._grower.nodes import Nodes
-from hessboost_jax._grower.order import OUT
+from hessboost_jax._grower.frontier import node_rules
 from hessboost_jax._grower.plan import Plan, TreeParams
 from hessboost_jax._grower.waves import BinnedRows, NodeExtras, run_waves
 from hessboost_jax._numerics import floats, sums
+from hessboost_jax._numerics.collectives import psum
+from pallas_kernels.frontier import Frontier
+from pallas_kernels.frontier.nodes import Nodes
+from pallas_kernels.frontier.order import UNRANKED
 from pallas_kernels.routing import Splits
 from pallas_kernels.runtime import backends
 from pallas_kernels.runtime.dispatch import Target, call_members, over_members
@@ -75,7 +77,7 @@ class GrownTree(NamedTuple):
 
 def _read_frontier(plan: Plan, frontier: Frontier, extras: NodeExtras) -> tuple[BinnedTree, Array]:
     """The tree that the ranks describe, and the leaf that each node lies in."""
-    nodes, number, kept = Nodes.of(frontier.table), jnp.arange(plan.nodes, dtype=jnp.int32), frontier.rank < OUT
+    nodes, number, kept = Nodes.of(frontier.table), jnp.arange(plan.nodes, dtype=jnp.int32), frontier.rank < UNRANKED
     owner = nodes.owner
     if plan.speculative:
         # A node below a discarded split belongs to its nearest owner that was kept. Each step doubles the reach.
@@ -83,7 +85,7 @@ def _read_frontier(plan: Plan, frontier: Frontier, extras: NodeExtras) -> tuple[
             owner = jnp.where((owner < 0) | kept[owner], owner, owner[owner])
     leaf_of = jnp.where(owner < 0, 0, jnp.minimum(frontier.rank[owner] + 1, plan.leaves - 1))
     splits = kept.sum(dtype=jnp.int32)
-    made = number < 2 * (frontier.first + frontier.made)
+    made = number < 2 * (frontier.first_pair + frontier.new_pairs)
     is_leaf = made & ~kept & (kept[nodes.parent] | (number == 0))
 
     def gather(place: Array, size: int, *fields: Array) -> list[Array]:
@@ -103,7 +105,13 @@ def _read_frontier(plan: Plan, frontier: Frontier, extras: NodeExtras) -> tuple[
         number,
     )
     rows, low, high, after_sort, depth = gather(
-        jnp.where(is_leaf, leaf_of, OUT), plan.leaves, nodes.rows, nodes.low, nodes.high, nodes.after_sort, nodes.depth
+        jnp.where(is_leaf, leaf_of, UNRANKED),
+        plan.leaves,
+        nodes.global_count,
+        nodes.low,
+        nodes.high,
+        nodes.after_sort,
+        nodes.depth,
     )
     categories = None if extras.categories is None else jnp.where(gain[:, None] > 0, extras.categories[node], 0)
     gain, low, high = map(floats.from_bits, (gain, low, high))
@@ -118,20 +126,22 @@ def _digits(values: Array, factor: Array) -> list[Array]:
 
 def grow_with(plan: Plan, backend: backends.Backend, binned: BinnedRows, inputs: TreeInputs) -> GrownTree:
     """Grows all members at once, with this backend and the plan's width."""
-    frontier, extras, rows = run_waves(plan, backend, binned, inputs.values, inputs.active, inputs.params)
-    shape, leaf_of = over_members(functools.partial(_read_frontier, plan))(frontier, extras)
-    field, rule = split_rules(Features.of(plan), Nodes.of(frontier.table), frontier.child > 0)
-    node = backend.locate(rows, binned.words, Splits(frontier.child, field, rule, extras.categories))
+    frontier, extras, partition = run_waves(plan, backend, binned, inputs.values, inputs.active, inputs.params)
+    tree, leaf_of = over_members(functools.partial(_read_frontier, plan))(frontier, extras)
+    rules = node_rules(plan)
+    field, rule = rules.routing(rules.tables, Nodes.of(frontier.table), frontier.child > 0)
+    node = backend.locate(partition, binned.words, Splits(frontier.child, field, rule, extras.categories))
     leaf = jnp.take_along_axis(leaf_of, node, 1, mode="promise_in_bounds")
+    # Leaf values come from the unrounded gradients, summed as integer digits so that the order does not matter.
     factors = floats.power_of_two(-inputs.powers)
     parts = backend.leaf_sums(leaf, inputs.grad, inputs.hess, factors, _digits, plan.leaves)
     digits = sums.join([parts[..., digit, :] for digit in range(3)], axis=2)
     if plan.axis is not None:
-        lead, *rest = plan.psum(jnp.stack(digits))
+        lead, *rest = psum(jnp.stack(digits), plan.axis)
         carry, *rest = sums.join([digit[..., None] for digit in rest])
         digits = [lead + carry, *rest]
     totals = sums.to_float(digits)
-    return GrownTree(shape, leaf, floats.scale(totals, inputs.powers[..., None] - 32).swapaxes(1, 2))
+    return GrownTree(tree, leaf, floats.scale(totals, inputs.powers[..., None] - 32).swapaxes(1, 2))
 
 
 @dataclasses.dataclass(frozen=True)

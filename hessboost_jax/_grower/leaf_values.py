@@ -12,7 +12,7 @@ from hessboost_jax._model.model import Model, Trees
 from hessboost_jax._numerics import floats, keys, sums
 from hessboost_jax._objectives.smooth import div, flush, mul
 from hessboost_jax._settings.hyper import Hyper
-from pallas_kernels.runtime.metal import metal_safe
+from pallas_kernels.runtime.metal import set_at
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -45,7 +45,7 @@ def step_limit(hyper: Hyper) -> Array:
 
 
 def _put(table: Array, place: Array, values: Array) -> Array:
-    return metal_safe(lambda x, at, new: x.at[at].set(new, mode="drop"), table, place, values)
+    return set_at(table, values, place)
 
 
 def _children(tree: Trees) -> Array:

@@ -7,16 +7,18 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from hessboost_jax._data.layout import Layout
 from hessboost_jax._grower import feature_sampling
 from hessboost_jax._grower.categories import CategoryParams
 from hessboost_jax._grower.gain import Scorer, SplitConstraints
 from hessboost_jax._grower.quantise import Precision, Quantised
-from hessboost_jax._numerics import hashing
+from hessboost_jax._numerics.collectives import Axis
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
+from pallas_kernels.best_feature import FeatureSample
+from pallas_kernels.frontier import Sizes
 from pallas_kernels.packing import WINDOW
 
 
@@ -24,7 +26,7 @@ from pallas_kernels.packing import WINDOW
 class Plan:
     """The shapes of growing one tree.
 
-    Nodes come in pairs. Pair 0 is the root and a blank; each split that is applied makes the next pair.
+    Nodes come in sibling pairs. Pair 0 is the root and a dummy; each split that is applied makes the next pair.
 
     Attributes:
         outputs: Values in a leaf.
@@ -37,7 +39,7 @@ class Plan:
     precision: Precision
     outputs: int = 1
     width: int = 1
-    axis: str | tuple[str, ...] | None = None
+    axis: Axis = None
 
     @property
     def leaves(self) -> int:
@@ -73,15 +75,19 @@ class Plan:
         return 2 * (1 + self.max_splits + self.width)
 
     @property
-    def by_levels(self) -> bool:
-        """Whether each wave is one level and there are few, so that the loop can have a fixed count."""
+    def by_depth(self) -> bool:
+        """Whether each wave is all nodes of one depth and there are few, so that the loop can have a fixed count."""
         fits = self.width >= min(self.leaves // 2, 1 << min(self.depth - 1, 30))
         return self.depthwise and fits and self.depth <= self.leaves.bit_length() + 1
 
     @property
     def search_width(self) -> int:
         """The most pairs in a wave that are not too deep to be searched."""
-        return min(self.width, 1 << max(self.depth - 2, 0)) if self.by_levels else self.width
+        return min(self.width, 1 << max(self.depth - 2, 0)) if self.by_depth else self.width
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.leaves, self.width, self.search_width, self.max_splits, self.nodes, self.depthwise)
 
     @property
     def histograms_shape(self) -> tuple[int, ...]:
@@ -103,14 +109,10 @@ class Plan:
         return np.array(self.config.monotone_constraints or [0] * self.layout.num_features, np.float32)
 
     @functools.cached_property
-    def sets(self) -> np.ndarray | None:
+    def interaction_sets(self) -> np.ndarray | None:
         """bool[sets, features] of the interaction constraints."""
-        sets = self.config.interaction_constraints
-        return None if sets is None else feature_sampling.membership(sets, self.layout.num_features)
-
-    def psum(self, count: Array) -> Array:
-        """The sum of an int32 array over the devices."""
-        return count if self.axis is None else lax.psum(count, self.axis)
+        sets, features = self.config.interaction_constraints, np.arange(self.layout.num_features)
+        return None if sets is None else np.stack([np.isin(features, each) for each in sets])
 
     @property
     def scorer(self) -> Scorer:
@@ -121,22 +123,18 @@ class TreeParams(NamedTuple):
     """One tree's traced settings, in the units of its integers.
 
     Attributes:
-        rule: The root's rule, with rows in place of `min_share`: each node divides it by its own.
-        features: bool[features], the tree's sample.
+        constraints: The root's, with rows in place of `min_share`: each node divides it by its own.
     """
 
     constraints: SplitConstraints
     categories: CategoryParams | None
     max_leaves: Array
     max_depth: Array
-    features: Array
-    level_share: Array
-    node_share: Array
-    seed: Array
+    features: FeatureSample
 
 
 def tree_params(plan: Plan, hyper: Hyper, integers: Quantised, seed: Array) -> TreeParams:
-    """The limits of a tree with these integers."""
+    """`hyper` for a tree with these integers."""
     grad, hess = integers.grad_unit, integers.hess_unit
     bound = jnp.where(hyper.max_delta_step > 0, grad.over(hess).measure(hyper.max_delta_step), np.float32("inf"))
     constraints = SplitConstraints(
@@ -155,16 +153,10 @@ def tree_params(plan: Plan, hyper: Hyper, integers: Quantised, seed: Array) -> T
         min_group_rows=hyper.min_data_per_group,
         max_one_hot=hyper.max_cat_to_onehot,
     )
-    every = jnp.ones(plan.layout.num_features, bool)
     return TreeParams(
         constraints=constraints,
         categories=categories if plan.layout.categorical else None,
         max_leaves=jnp.where(hyper.max_leaves > 0, jnp.minimum(hyper.max_leaves, plan.leaves), plan.leaves),
         max_depth=jnp.where(hyper.max_depth > 0, jnp.minimum(hyper.max_depth, plan.depth), plan.depth),
-        features=feature_sampling.sample(
-            every, hyper.colsample_bytree, hashing.draw(seed, hashing.Stream.TREE_COLUMNS)
-        ),
-        level_share=hyper.colsample_bylevel,
-        node_share=hyper.colsample_bynode,
-        seed=seed,
+        features=feature_sampling.sample_for_tree(plan.layout.num_features, hyper, seed),
     )

@@ -43,11 +43,14 @@ class Unit(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Precision:
-    """How one run turns floats into integers."""
+    """How one run turns floats into integers.
+
+    In exact precision a value is several int32 limbs, each with its own histogram. The other precisions have one.
+    """
 
     name: str
     rows: int
-    levels: int = 0
+    packed_levels: int = 0
     stochastic: bool = True
     constant_hessian: bool = False
 
@@ -112,7 +115,7 @@ def _int32_power(x: Array, count: Array, axis: Axis) -> tuple[Array, Array]:
 
 @jax.jit
 def _round(x: Array, noise: Array | np.float32) -> Array:
-    """Rounds magnitudes up where their fraction passes `noise`."""
+    """Rounds magnitudes up where their fraction passes `noise`: stochastic rounding, or to nearest if that is 0.5."""
     size = jnp.abs(x)
     whole = size.astype(jnp.int32)
     rounded = whole + (size - floats.as_float(whole) > noise).astype(jnp.int32)
@@ -149,15 +152,15 @@ def _exact(x: Array, int32_power: Array, widths: tuple[int, ...], axis: Axis) ->
     return limbs, Unit(jnp.float32(1), power + _LOW_BITS), power == divides
 
 
-def _packed(x: Array, levels: int, noise: Array | np.float32, axis: Axis) -> tuple[Array, Unit]:
-    """Whole steps, of which the largest magnitude is `levels`."""
+def _packed(x: Array, most: int, noise: Array | np.float32, axis: Axis) -> tuple[Array, Unit]:
+    """Whole steps, of which the largest magnitude is `most`."""
     largest = jnp.maximum(jnp.abs(x).max(), floats.TINY)
     if axis is not None:
         largest = floats.from_bits(collectives.pmax(floats.to_bits(largest), axis))
     power = floats.exponent(largest)
     top = floats.scale(largest, -power)
-    steps = _round(floats.mul(floats.scale(x, -power), floats.div(levels, top)), noise)
-    return jnp.clip(steps, -levels, levels), Unit(floats.div(top, levels), power)
+    steps = _round(floats.mul(floats.scale(x, -power), floats.div(most, top)), noise)
+    return jnp.clip(steps, -most, most), Unit(floats.div(top, most), power)
 
 
 def quantise(
@@ -178,11 +181,11 @@ def quantise(
         h, hess_unit, hess_exact = _exact(hess, hess_powers.max(), precision.widths, axis)
         exact = grad_exact & hess_exact
     elif precision.name == "packed":
-        g, grad_unit = _packed(grad, precision.levels // 2, noise[0], axis)
+        g, grad_unit = _packed(grad, precision.packed_levels // 2, noise[0], axis)
         if precision.constant_hessian:
             h, hess_unit = (hess > 0).astype(jnp.int32), Unit(jnp.float32(1), jnp.int32(0))
         else:
-            h, hess_unit = _packed(hess, precision.levels, noise[1], axis)
+            h, hess_unit = _packed(hess, precision.packed_levels, noise[1], axis)
     else:
         grad_unit, hess_unit = (Unit(jnp.float32(1), powers.max()) for powers in (grad_powers, hess_powers))
         grains = floats.mul(grad, floats.power_of_two(-grad_unit.power))

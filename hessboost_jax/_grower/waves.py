@@ -1,22 +1,22 @@
 """The loop that grows trees, one wave of splits at a time.
 
-A wave builds the histograms of the last wave's smaller children, finds the best split of each child, ranks them among
-the nodes that wait, picks the first few, and routes their rows. Every array has a leading axis of members.
+A wave builds the histograms of the last wave's smaller children, finds the best split of each child, ranks them in the
+frontier, selects its first few nodes, and partitions their rows. Every array has a leading axis of members.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hessboost_jax._grower import best_split, frontier_xla
-from hessboost_jax._grower import frontier as books
-from hessboost_jax._grower.frontier import Children, Frontier, write_pairs
-from hessboost_jax._grower.nodes import Nodes
+from hessboost_jax._grower.best_split import best_splits
+from hessboost_jax._grower.frontier import initial_frontier, node_rules
 from hessboost_jax._grower.plan import Plan, TreeParams
+from hessboost_jax._numerics.collectives import psum
+from pallas_kernels.frontier import Frontier, NodeRules, new_nodes, write_pairs
+from pallas_kernels.frontier.nodes import Nodes
 from pallas_kernels.routing import RowPartition
 from pallas_kernels.runtime.backends import Backend
 from pallas_kernels.runtime.dispatch import over_members
@@ -40,122 +40,108 @@ class NodeExtras(NamedTuple):
     """What only some plans keep of each node.
 
     Attributes:
-        categories: int32[nodes, words], or None.
-        sets: bool[nodes, sets], the interaction sets that hold every feature on the node's path; or None.
+        categories: int32[nodes, words], the levels that its best split sends left; or None.
+        interaction_sets: bool[nodes, sets], those that hold every feature on the node's path; or None.
     """
 
     categories: Array | None
-    sets: Array | None
+    interaction_sets: Array | None
 
 
 class _Growth(NamedTuple):
-    """`listed` is int32[width, 2], the length of each fresh node's run; `counts` its active rows on all devices."""
+    """The loop's carry. The counts are int32[width, 2]: each new node's active rows on this device, and on all."""
 
     frontier: Frontier
     extras: NodeExtras
-    rows: RowPartition
+    partition: RowPartition
     histograms: Array
-    listed: Array
-    counts: Array
+    local_counts: Array
+    global_counts: Array
 
 
-def _each(function: Callable[..., Any], *shared: Any) -> Callable[..., Any]:
-    return over_members(functools.partial(function, *shared))
+def _interaction_sets(plan: Plan, frontier: Frontier, known: Array, nodes: Array) -> Array:
+    """bool[search_width, 2, sets]: the parent's sets that also hold the feature of its split. The root has them all."""
+    assert plan.interaction_sets is not None
+    parent = Nodes.of(nodes[: plan.search_width]).parent
+    holds = jnp.asarray(plan.interaction_sets.T)[Nodes.of(frontier.table).feature[parent]]
+    return known[parent] & (holds | (frontier.first_pair == 0))
 
 
-def _choose(
-    plan: Plan, level_counts: Array | None, now: _Growth, params: TreeParams, fresh: Children, gain: Array, cut: Array
-) -> tuple[best_split.SplitInfo, NodeExtras]:
-    """One member's best splits."""
-    frontier, nodes, sets = now.frontier, Nodes.of(fresh.nodes[: plan.search_width]), None
-    if now.extras.sets is not None and plan.sets is not None:
-        holds = jnp.asarray(plan.sets.T)[Nodes.of(frontier.table).feature[nodes.parent]]
-        sets = now.extras.sets[nodes.parent] & (holds | (frontier.first == 0))
-    choose = functools.partial(best_split.choose, plan, now.histograms, level_counts, params)
-    best = jax.vmap(jax.vmap(choose))(nodes, sets, fresh.rules, gain, cut)
-    return best, jax.tree.map(
-        lambda old, new: write_pairs(old, frontier.first, new), now.extras, NodeExtras(best.categories, sets)
-    )
-
-
-def _steps(plan: Plan, backend: Backend, level_counts: Array | None) -> tuple[Callable[..., Any], ...]:
-    """`sprout`, `choose` and `settle`, as kernels where those can serve."""
-    sprout, settle = _each(frontier_xla.sprout, plan), _each(frontier_xla.settle, plan)
-    choose, launch = _each(_choose, plan, level_counts), backend.launch
-    if launch is None:
-        return sprout, choose, settle
-    from hessboost_jax._grower import choice_kernel, frontier_kernels
-
-    def choose_by_kernel(
-        now: _Growth, params: TreeParams, fresh: Children, *found: Array
-    ) -> tuple[best_split.SplitInfo, NodeExtras]:
-        return choice_kernel.choose(launch, params, fresh.nodes, *found), now.extras
-
-    return (
-        functools.partial(frontier_kernels.sprout, launch, plan),
-        choose_by_kernel if choice_kernel.suits(plan) else choose,
-        functools.partial(frontier_kernels.settle, launch, plan)
-        if plan.leaves <= frontier_kernels.MAX_LEAVES
-        else settle,
-    )
-
-
-def _add_devices(plan: Plan, histograms: Array, slots: Array) -> Array:
-    """Sums these slots [members, pairs] over the devices. A negative one is left alone."""
+def _psum_slots(plan: Plan, histograms: Array, slots: Array) -> Array:
+    """Sums the histograms in these slots [members, pairs] over the devices. A negative one is left alone."""
     member = jnp.arange(len(histograms), dtype=jnp.int32)[:, None]
-    totals = plan.psum(histograms[member, jnp.maximum(slots, 0)])
+    totals = psum(histograms[member, jnp.maximum(slots, 0)], plan.axis)
     return histograms.at[member, jnp.where(slots >= 0, slots, histograms.shape[1])].set(totals, mode="drop")
 
 
-def _begin(plan: Plan, backend: Backend, active: Array, params: TreeParams) -> _Growth:
-    (members, length), count = active.shape, plan.psum(active.sum(1, dtype=jnp.int32))
+def _before_first_wave(plan: Plan, backend: Backend, active: Array, params: TreeParams) -> _Growth:
+    (members, length), count = active.shape, psum(active.sum(1, dtype=jnp.int32), plan.axis)
+    sets = plan.interaction_sets
     extras = NodeExtras(
         jnp.zeros((members, plan.nodes, plan.category_words), jnp.int32) if plan.category_words else None,
-        None if plan.sets is None else jnp.ones((members, plan.nodes, len(plan.sets)), bool),
+        None if sets is None else jnp.ones((members, plan.nodes, len(sets)), bool),
     )
-    listed = jnp.full((members, plan.width, 2), length, jnp.int32)
+    # The root's row range is the whole list, with gaps for inactive rows, so no pass is spent on compacting it.
+    local_counts = jnp.full((members, plan.width, 2), length, jnp.int32)
     return _Growth(
-        frontier=_each(books.initial_frontier, plan)(params, count),
+        frontier=over_members(functools.partial(initial_frontier, plan))(params, count),
         extras=extras,
-        rows=backend.start(active, plan.nodes),
+        partition=backend.start(active, plan.nodes),
         histograms=jnp.zeros((members, *plan.histograms_shape), jnp.int32),
-        listed=listed,
-        counts=jnp.broadcast_to(count[:, None, None], listed.shape),
+        local_counts=local_counts,
+        global_counts=jnp.broadcast_to(count[:, None, None], local_counts.shape),
     )
 
 
-def _close(plan: Plan, frontier: Frontier, listed: Array, counts: Array) -> Frontier:
-    return frontier._replace(
-        table=write_pairs(frontier.table, frontier.first, books.children(plan, frontier, listed, counts).matrix())
-    )
+def _with_last_children(rules: NodeRules, frontier: Frontier, *counts: Array) -> Frontier:
+    """The last wave's children are leaves that were never searched, so they are not in the table yet."""
+    nodes = new_nodes(rules, frontier, *counts)
+    return frontier._replace(table=write_pairs(frontier.table, frontier.first_pair, nodes.matrix()))
 
 
 def run_waves(
     plan: Plan, backend: Backend, binned: BinnedRows, values: Array, active: Array, params: TreeParams
 ) -> tuple[Frontier, NodeExtras, RowPartition]:
-    """Grows a tree for each member. Returns the books, with every node in the table, and where the rows are."""
-    packing, words = plan.layout.packing, binned.words
-    signs = jnp.asarray(plan.signs[plan.layout.features[: packing.narrow]])
-    sprout, choose, settle = _steps(plan, backend, binned.level_counts)
+    """Grows a tree for each member. Returns the frontiers, with every node in the table, and where the rows are."""
+    rules, words, packed_levels = node_rules(plan), binned.words, plan.precision.packed_levels or None
 
     def wave(now: _Growth) -> _Growth:
-        fresh, levels = sprout(now.frontier, params, now.listed, now.counts), plan.precision.levels or None
-        histograms = backend.accumulate(now.histograms, words, values, now.rows.order, fresh.runs, packing, levels)
+        frontier, counts = now.frontier, (now.local_counts, now.global_counts)
+        children = backend.make_children(plan.sizes, rules, frontier, params.constraints, *counts)
+        histograms = backend.accumulate(
+            now.histograms, words, values, now.partition.order, children.row_ranges, plan.layout.packing, packed_levels
+        )
         if plan.axis is not None:
-            histograms = _add_devices(plan, histograms, fresh.pairs[..., 0])
-        histograms, gain, cut = backend.search(histograms, fresh.pairs, fresh.rules, signs, plan.scorer, plan.outputs)
-        best, extras = choose(now._replace(histograms=histograms), params, fresh, gain, cut)
-        frontier, splits = settle(now.frontier, params, fresh.nodes, best)
+            histograms = _psum_slots(plan, histograms, children.pairs[..., 0])
+
+        sets = allowed = None
+        if plan.interaction_sets is not None:
+            known = now.extras.interaction_sets
+            sets = over_members(functools.partial(_interaction_sets, plan))(frontier, known, children.nodes)
+            allowed = (sets[..., None] & plan.interaction_sets[None, None, None]).any(-2)
+        histograms, best, subsets = best_splits(
+            plan, backend, binned.level_counts, histograms, params, children, allowed
+        )
+        extras = jax.tree.map(
+            lambda old, new: over_members(write_pairs)(old, frontier.first_pair, new),
+            now.extras,
+            NodeExtras(subsets, sets),
+        )
+
+        bounds = params.max_depth, params.max_leaves
+        frontier, splits = backend.rank_and_select(plan.sizes, rules, frontier, bounds, children.nodes, best)
         if extras.categories is not None:
             splits = splits._replace(
-                categories=over_members(lambda bits, at: bits[at])(extras.categories, frontier.numbers)
+                categories=over_members(lambda bits, at: bits[at])(extras.categories, frontier.parent_ids)
             )
-        rows, listed = backend.route(now.rows, words, splits, binned.columns)
-        return _Growth(frontier, extras, rows, histograms, listed, plan.psum(listed))
+        partition, local_counts = backend.route(now.partition, words, splits, binned.columns)
+        return _Growth(frontier, extras, partition, histograms, local_counts, psum(local_counts, plan.axis))
 
-    end = _begin(plan, backend, active, params)
-    if plan.by_levels:
+    end = _before_first_wave(plan, backend, active, params)
+    if plan.by_depth:
+        # With a fixed count, a GPU does not wait for the host to read the loop's condition.
         end = lax.fori_loop(0, plan.depth, lambda _, now: wave(now), end)
     else:
-        end = lax.while_loop(lambda now: now.frontier.busy.any(), wave, end)
-    return _each(_close, plan)(end.frontier, end.listed, end.counts), end.extras, end.rows
+        end = lax.while_loop(lambda now: now.frontier.can_grow.any(), wave, end)
+    finish = over_members(functools.partial(_with_last_children, rules))
+    return finish(end.frontier, end.local_counts, end.global_counts), end.extras, end.partition

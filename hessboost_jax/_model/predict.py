@@ -22,6 +22,7 @@ from hessboost_jax._model.summation import sum_rounds
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._settings import checks
 from hessboost_jax._sharding.rowwise import where_rows_lie
+from pallas_kernels.forest.xla import round_leaves
 from pallas_kernels.runtime.backends import BACKENDS
 
 
@@ -168,6 +169,6 @@ def _predict(
 def _leaf_index(model: Model, x: Array) -> Array:
     keys, trusted = _keys(model, x)
     reader = traversal.read_keys(model, keys)
-    leaf = lax.map(lambda trees: traversal.round_leaves(trees, reader), model.trees)
+    leaf = lax.map(lambda trees: round_leaves(trees, reader), model.trees)
     leaf = leaf.reshape(leaf.shape[0] * leaf.shape[1], reader.rows)
     return (leaf if trusted is None else jnp.where(trusted, leaf, -1)).T.reshape(*x.shape[:-1], leaf.shape[0])

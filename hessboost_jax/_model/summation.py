@@ -6,7 +6,6 @@ which gives the same bits.
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,8 +15,8 @@ from jax import Array, lax
 from hessboost_jax._model import traversal
 from hessboost_jax._model.model import Model
 from hessboost_jax._numerics import floats
-from pallas_kernels.forest import cpu
-from pallas_kernels.runtime import backends, cpu_loops
+from pallas_kernels.forest import TooLarge
+from pallas_kernels.runtime import backends
 from pallas_kernels.runtime.dispatch import Target, call_members
 
 
@@ -28,33 +27,26 @@ def _by_xla(model: Model, keys: Array, start: Array, stop: Array) -> Array:
     )
 
 
-def _by_forest(add_rounds: Callable[..., Array], model: Model, keys: Array, start: Array, stop: Array) -> Array:
-    base, coded = traversal.start_sums(model, 1, start <= 0)[:, 0], traversal.read_keys(model, keys).is_categorical
-    stop = jnp.minimum(stop, model.num_rounds)
-    return add_rounds(model.trees, floats.flush(model.leaves), keys, coded, base, start, stop)
-
-
 @dataclasses.dataclass(frozen=True)
 class _Sum:
     backend: str
 
     def __call__(self, target: Target, model: Model, members: tuple[Array, Array, Array]) -> Array:
         keys, start, stop = (array[0] for array in members)
-        backend = backends.choose(self.backend, target)
-        if (launch := backend.launch) is None:
-            result = jax.ShapeDtypeStruct((model.num_outputs, len(keys)), jnp.float32)
-            by_loop, plain = functools.partial(_by_forest, cpu.add_rounds), backend.adapt(_by_xla)
-            pays = backend.name == "xla" and cpu.pays(model.leaves, keys)
-            return cpu_loops.choose(by_loop, plain, result, model, keys, start, stop, wanted=pays)[None]
-        from pallas_kernels.forest import cuda
+        base, stop = traversal.start_sums(model, 1, start <= 0)[:, 0], jnp.minimum(stop, model.num_rounds)
 
-        if (obstacle := cuda.obstacle(model.leaves, keys)) is not None:
-            if self.backend != "auto":
-                raise ValueError(
-                    f"backend={self.backend!r} cannot predict this, as {obstacle}. Use backend='auto' or 'xla'."
-                )
-            return _by_xla(model, keys, start, stop)[None]
-        return _by_forest(functools.partial(cuda.add_rounds, launch), model, keys, start, stop)[None]
+        def run(backend: backends.Backend) -> Array:
+            add_rounds = functools.partial(backend.add_rounds, is_categorical=traversal.is_categorical(model))
+            return backend.adapt(add_rounds)(model.trees, floats.flush(model.leaves), keys, base, start, stop)[None]
+
+        try:
+            return run(backends.choose(self.backend, target))
+        except TooLarge as error:
+            if self.backend == "auto":
+                return run(backends.choose("xla", target))
+            raise ValueError(
+                f"backend={self.backend!r} cannot predict this, as {error}. Use backend='auto' or 'xla'."
+            ) from None
 
 
 @functools.cache

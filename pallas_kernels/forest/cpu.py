@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.forest.xla import MISSING, Tree
+from pallas_kernels.forest import MISSING, Tree
 from pallas_kernels.runtime import cpu_loops
 from pallas_kernels.runtime.cpu_loops import gather, read, repeat
 
@@ -91,7 +91,7 @@ def _find_leaves(nodes: _Nodes, sets: Array | None, tree: Array, depth: Array, b
 
 
 def add_rounds(
-    trees: Tree, values: Array, keys: Array, is_categorical: np.ndarray, base: Array, start: Array, stop: Array
+    trees: Tree, values: Array, keys: Array, base: Array, start: Array, stop: Array, is_categorical: np.ndarray
 ) -> Array:
     """See the package. Call it under `cpu_loops.choose`, if it `pays`."""
     (rounds, count, _, per_leaf), (rows, features) = values.shape, keys.shape

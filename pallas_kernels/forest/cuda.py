@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.forest.xla import MISSING, Tree
+from pallas_kernels.forest import MISSING, TooLarge, Tree
 from pallas_kernels.runtime.simt import Launcher, thread
 from pallas_kernels.runtime.simt.thread import Memory
 
@@ -23,16 +23,14 @@ _FEATURES, _LEAVES = 1 << 13, 1 << 16
 """What the 13 bits for a feature and the 17 for a node can number."""
 
 
-def obstacle(values: Array, keys: Array) -> str | None:
-    """Why the kernel cannot take arrays of these shapes, if it cannot."""
+def _check_size(values: Array, keys: Array) -> None:
     if keys.shape[1] > _FEATURES:
-        return f"it takes at most {_FEATURES:,} features"
+        raise TooLarge(f"it takes at most {_FEATURES:,} features")
     if values.shape[2] > _LEAVES:
-        return f"it takes at most {_LEAVES:,} leaves in a tree"
+        raise TooLarge(f"it takes at most {_LEAVES:,} leaves in a tree")
     outputs = values.shape[1] * values.shape[3]
     if max(keys.size, 2 * values.size, outputs * len(keys)) >= 1 << 31 or outputs >= 1 << 16:
-        return "it takes fewer than 2**31 values in each array, and fewer than 2**16 outputs"
-    return None
+        raise TooLarge("it takes fewer than 2**31 values in each array, and fewer than 2**16 outputs")
 
 
 def _compact(trees: Tree, values: Array, is_categorical: np.ndarray) -> tuple[Array, Array, Array]:
@@ -66,12 +64,13 @@ def add_rounds(
     trees: Tree,
     values: Array,
     keys: Array,
-    is_categorical: np.ndarray,
     base: Array,
     start: Array,
     stop: Array,
+    is_categorical: np.ndarray,
 ) -> Array:
     """See the package."""
+    _check_size(values, keys)
     (rounds, _, _, per_leaf), (rows, features) = values.shape, keys.shape
     nodes, node_values, splits = _compact(trees, values, is_categorical)
     at_once, size = _TREES_AT_ONCE, nodes.shape[2]
@@ -85,8 +84,9 @@ def add_rounds(
         wanted = thread.block(0) * threads + lane
         row = jnp.minimum(wanted, rows - 1)
         if rows_fit:
-            own, run = thread.shared(features, threads), math.gcd(features, 4)
-            loaded = [key for k in range(0, features, run) for key in keys.load_many((row, k), run)]
+            # Laid out by feature, a thread's keys lie in its own bank, whichever feature each thread asks for.
+            own, vector = thread.shared(features, threads), math.gcd(features, 4)
+            loaded = [key for k in range(0, features, vector) for key in keys.load_many((row, k), vector)]
             for feature, key in enumerate(loaded):
                 own[feature, lane] = key
         if trees_fit:

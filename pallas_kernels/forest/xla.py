@@ -1,32 +1,28 @@
 """The walk in XLA. It has no custom calls, so it exports for any platform and any number of rows."""
 
+import functools
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-MISSING = np.int32(-(2**31))
+from pallas_kernels.forest import MISSING, Tree, cpu
+from pallas_kernels.runtime import cpu_loops
 
 
-class Tree(Protocol):
-    """One tree's splits. A child below zero is the complement of a leaf's number."""
+class Reader(NamedTuple):
+    """Rows as a tree sees them.
 
-    @property
-    def feature(self) -> Array: ...
-    @property
-    def threshold(self) -> Array: ...
-    @property
-    def missing_left(self) -> Array: ...
-    @property
-    def left(self) -> Array: ...
-    @property
-    def right(self) -> Array: ...
-    @property
-    def categories(self) -> Array | None: ...
-    @property
-    def depth(self) -> Array: ...
+    `read(feature)` gives every row's int32 key for a feature of its own: `MISSING`, a value to compare with the
+    threshold, or a level's number in the bit set.
+    """
+
+    read: Callable[[Array], Array]
+    rows: int
+    is_categorical: np.ndarray
 
 
 def take(table: Array | np.ndarray, *index: Array) -> Array:
@@ -38,11 +34,7 @@ def take(table: Array | np.ndarray, *index: Array) -> Array:
 
 
 def find_leaves(tree: Tree, read: Callable[[Array], Array], rows: int, is_categorical: np.ndarray) -> Array:
-    """int32[rows]: each row's leaf.
-
-    `read(feature)` gives every row's int32 key for a feature of its own: `MISSING`, a value to compare with the
-    threshold, or a level's number in the bit set.
-    """
+    """int32[rows]: each row's leaf in one tree, for the fields of a `Reader`."""
 
     def descend(_: Array, node: Array) -> Array:
         split = jnp.maximum(node, 0)
@@ -57,3 +49,60 @@ def find_leaves(tree: Tree, read: Callable[[Array], Array], rows: int, is_catego
 
     root = jnp.full(rows, jnp.where(tree.depth > 0, 0, -1), jnp.int32)
     return ~lax.fori_loop(np.int32(0), tree.depth, descend, root)
+
+
+def round_leaves(trees: Tree, reader: Reader) -> Array:
+    """int32[trees, rows]: each row's leaf in each tree of one round."""
+    return lax.map(lambda tree: find_leaves(tree, *reader), trees)
+
+
+def gather_leaves(values: Array, leaf: Array) -> Array:
+    """float32[outputs, rows] from one round's values [trees, leaves, values] and leaves [trees, rows]."""
+    per_tree = jax.vmap(jax.vmap(take, (1, None)))(values, leaf)
+    return per_tree.reshape(values.shape[0] * values.shape[2], leaf.shape[1])
+
+
+def key_reader(keys: Array, is_categorical: np.ndarray) -> Reader:
+    """A reader of int32[rows, features]."""
+    rows = jnp.arange(keys.shape[0], dtype=jnp.int32)
+    return Reader(lambda feature: take(keys, rows, feature), keys.shape[0], is_categorical)
+
+
+def scan_rounds(trees: Tree, values: Array, reader: Reader, sums: Array, used: Array, stages: bool = False) -> Array:
+    """Adds the rounds marked in `used` to `sums`, in order. With `stages`, returns the sums after every round."""
+    # A tree of depth 0 is not walked.
+    trees = trees.replace(depth=jnp.where(used[:, None], trees.depth, 0))
+
+    def add(total: Array, round_: tuple[Tree, Array, Array]) -> tuple[Array, Array | None]:
+        trees, values, is_used = round_
+        total = jnp.where(is_used, total + gather_leaves(values, round_leaves(trees, reader)), total)
+        return total, total if stages else None
+
+    total, history = lax.scan(add, sums, (trees, values, used))
+    return total if history is None else history
+
+
+def _by_scan(
+    trees: Tree, values: Array, keys: Array, base: Array, start: Array, stop: Array, is_categorical: np.ndarray
+) -> Array:
+    number = jnp.arange(len(values), dtype=jnp.int32)
+    sums = jnp.broadcast_to(base[:, None], (len(base), len(keys)))
+    return scan_rounds(trees, values, key_reader(keys, is_categorical), sums, (number >= start) & (number < stop))
+
+
+def add_rounds(
+    trees: Tree,
+    values: Array,
+    keys: Array,
+    base: Array,
+    start: Array,
+    stop: Array,
+    is_categorical: np.ndarray,
+    *,
+    on_cpu: bool = True,
+) -> Array:
+    """See the package."""
+    result = jax.ShapeDtypeStruct((len(base), len(keys)), jnp.float32)
+    by_loop, by_scan = (functools.partial(way, is_categorical=is_categorical) for way in (cpu.add_rounds, _by_scan))
+    wanted = on_cpu and cpu.pays(values, keys)
+    return cpu_loops.choose(by_loop, by_scan, result, trees, values, keys, base, start, stop, wanted=wanted)

@@ -95,7 +95,7 @@ def accumulate(
 
 
 def _share_ranges(row_ranges: Memory, member: Array, block: Array, blocks: int, step: int, job: Memory) -> None:
-    """Gives each run blocks by its size. Sets `job` to this block's run, its number among them, and their count."""
+    """Gives each row range blocks by its size. Sets `job` to this block's range, its number there, and their count."""
     lane, nodes = thread.number(), row_ranges.shape[1]
     each = -(-nodes // WARP)
     own = [lane * each + k for k in range(each)]
@@ -103,15 +103,15 @@ def _share_ranges(row_ranges: Memory, member: Array, block: Array, blocks: int, 
     sizes = [size for _, size, _ in fields]
     total = thread.across_warp("add", sum(sizes[1:], sizes[0]))
     live = thread.across_warp("add", sum(jnp.minimum(size, 1) for size in sizes))
-    # Rounding each run's blocks up must not make more than can run at once.
+    # Rounding each range's blocks up must not make more than can run at once.
     length = jnp.maximum(divmod_(total, jnp.maximum(blocks + 1 - live, (blocks + 1) // 2))[0] + 1, step)
     counts = [divmod_(size + length - 1, length)[0] for size in sizes]
     count = sum(counts[1:], counts[0])
     number = block - teamwork.warp_running_sum(count) + count
     found = jnp.int32(0)
-    for run, count in zip(fields, counts, strict=True):
+    for row_range, count in zip(fields, counts, strict=True):
         mine = (number >= 0) & (number < count)
-        job.store(0, *run, number, mask=mine)
+        job.store(0, *row_range, number, mask=mine)
         number, found = number - count, jnp.where(mine, count, found)
     job.store(4, thread.across_warp("max", found), mask=lane == 0)
 
@@ -140,6 +140,7 @@ def _fill(
     ) -> None:
         (pair, group), member, lane = divmod_(thread.block(0), groups), thread.block(2), thread.number()
         table, job = thread.shared(tile.cells), thread.shared(8)
+        # The sizes of the nodes are known only on the device, so the first warp of each block works out its share.
         thread.when(lane < WARP)(lambda: _share_ranges(row_ranges, member, thread.block(1), blocks, tile.step, job))
         teamwork.fill(table, 0, tile.threads)
         thread.barrier()
@@ -152,6 +153,7 @@ def _fill(
             field, lowest = (None, 0) if spans is None else spans.load_many((column, 0), 2)
             origin, direction = begin, jnp.int32(1)
             if order.shape[1] > _CACHED_ROWS:
+                # Routing fills a right child from its end, so its rows roughly fall. Read those backwards.
                 falls = order[member, begin] > order[member, begin + size - 1] & np.int32(2**31 - 1)
                 origin, direction = jnp.where(falls, begin + size - 1, begin), jnp.where(falls, -1, 1)
 
@@ -160,9 +162,10 @@ def _fill(
                     table.add(cell, value)
                     table.add(cell ^ 1, other)
                 else:
+                    # Both values in one word halve the atomics.
                     table.add(cell, value * 65536 + other)
 
-            def listed(first: Array) -> list[Array]:
+            def load_rows(first: Array) -> list[Array]:
                 places = [first + place + u * (tile.step // tile.unroll) for u in range(tile.unroll)]
                 return [order.load((member, origin + direction * p), p < size, -1) for p in places]
 
@@ -173,9 +176,11 @@ def _fill(
                     (words.load((row, index), row >= 0), *values.load_many((member, pair, row, 0), 2, row >= 0))
                     for row in rows
                 ]
-                following = listed(first + count * tile.step)
+                # The next turn's rows are loaded now, so that their latency hides behind these atomics.
+                following = load_rows(first + count * tile.step)
                 for word, value, other in loaded:
                     if packed_levels is None:
+                        # Half of the threads add the Hessian first, to spread each instruction over the banks.
                         value, other = jnp.where(parity == 1, other, value), jnp.where(parity == 1, value, other)
                     if field is None:
                         for k in range(4):
@@ -189,7 +194,7 @@ def _fill(
                 return following
 
             def add_stretch(first: Array, stop: Array) -> None:
-                thread.loop(first, stop, add_rows, listed(first), count * tile.step)
+                thread.loop(first, stop, add_rows, load_rows(first), count * tile.step)
                 thread.barrier()
 
             bin_, cell = divmod_(lane, 2 * tile.windows)

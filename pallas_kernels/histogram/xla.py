@@ -9,7 +9,7 @@ from jax import Array, lax
 from pallas_kernels.histogram import cpu
 from pallas_kernels.packing import WINDOW, Packing
 from pallas_kernels.runtime import cpu_loops
-from pallas_kernels.runtime.chunks import chunk_size, fold_nodes, fold_run
+from pallas_kernels.runtime.chunks import chunk_size, fold_nodes, fold_range
 
 _ADD_PAIRS = lax.ScatterDimensionNumbers((2,), (0,), (0,))
 
@@ -55,9 +55,9 @@ def _scatter(
             return lax.scatter_add(cells, cell[..., None], added, _ADD_PAIRS, mode="promise_in_bounds")
 
         begin, size, slot = row_ranges[member, node]
-        cells = fold_run(add_chunk, jnp.zeros((WINDOW * windows, 2 * pairs), jnp.int32), rows, begin, size, chunk)
+        cells = fold_range(add_chunk, jnp.zeros((WINDOW * windows, 2 * pairs), jnp.int32), rows, begin, size, chunk)
         cells = cells.reshape(1, 1, WINDOW, windows, pairs, 2).transpose(0, 1, 4, 2, 3, 5)
-        # The store is never reshaped, or XLA would copy it.
+        # The histograms are never reshaped, or XLA would copy them all.
         place = (member, slot, *[np.int32(0)] * 4)
         return lax.dynamic_update_slice(histograms, lax.dynamic_slice(histograms, place, cells.shape) + cells, place)
 

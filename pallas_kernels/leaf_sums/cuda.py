@@ -19,6 +19,7 @@ def leaf_sums(
     """See the package."""
     members, outputs, rows = first.shape
     step, at_once = _UNROLL * _THREADS, 2 * launch.processors
+    # Blocks are sized so that whole turns of them fill the card.
     turns = -(-members * outputs * rows // (at_once * BLOCK_ROWS))
     length = min(BLOCK_ROWS, round_up(members * outputs * rows // (at_once * turns) + 1, step))
     blocks = -(-rows // length)

@@ -1,13 +1,13 @@
 """Sends rows to the children of the nodes that a wave splits, and lists each child's rows.
 
-    start(active, nodes) -> Rows                                  active: bool[members, rows]; all begin at node 0
-    route(rows, words, wave, columns=None) -> (Rows, counts)      counts: int32[members, width, 2], of active rows
-    locate(rows, words, splits) -> int32[members, rows]           the node that each row, active or not, has reached
+    start(active, nodes) -> RowPartition                   active: bool[members, rows]; all begin at node 0
+    route(rows, words, wave, columns=None) -> (RowPartition, int32[members, width, 2] of each child's active rows)
+    locate(rows, words, splits) -> int32[members, rows]    the node that each row, active or not, has reached
 
 `columns` is None, or the same bins from `Packing.by_column`.
 
-A node's active rows are a run of `RowPartition.order`, in any order. The root's run is the whole list, with -1 in place of
-inactive rows. A left child's run starts where its parent's did, and a right child's ends where its parent's did.
+A node's active rows are a range of `RowPartition.order`, in any order. The root's range is the whole list, with -1 in
+place of inactive rows. A left child's range starts where its parent's did, and a right child's ends where that did.
 """
 
 from collections.abc import Callable
@@ -28,7 +28,7 @@ class Wave(NamedTuple):
     """The splits to apply, with a leading axis of members.
 
     Attributes:
-        splits: int32[width, 4]: field, rule, and the begin and size of the node's run. Unused places have size 0.
+        splits: int32[width, 4]: field, rule, and the begin and size of the node's range. Unused places have size 0.
         categories: int32[width, words], the bins that go left in categorical splits; or None.
         place: int32[nodes], each node's place in the wave, or -1.
         first_child: int32. The split at place j makes the nodes first_child + 2j (left) and first_child + 2j + 1.
@@ -70,5 +70,5 @@ def goes_right(bins: Array, rule: Array, category_word: Callable[[Array, Array],
 
 
 def list_active(active: Array) -> Array:
-    """The root's run."""
+    """The root's range."""
     return jnp.where(active, jnp.arange(active.shape[1], dtype=jnp.int32)[None], -1)

@@ -1,6 +1,6 @@
-"""Routing by native loops without branches. Runs stay in order, so that later passes read memory forwards.
+"""Routing by native loops without branches. Row ranges stay in order, so that later passes read memory forwards.
 
-The private array has scratch space for a run's left rows, the same for its right rows, and each node's begin and size.
+The private array has scratch space for a range's left rows and for its right rows, then each node's begin and size.
 """
 
 import jax.numpy as jnp
@@ -105,8 +105,8 @@ def route(rows: RowPartition, words: Array, wave: Wave, columns: Array | None) -
     return cpu_loops.loop(members * width, partition, (rows, jnp.zeros((members, width, 2), jnp.int32)))
 
 
-def _fill_runs(found: Array, rows: RowPartition, child: Array, member: Array) -> tuple[Array, Array]:
-    """Gives the rows in each leaf's run their node. Also returns how many those are."""
+def _fill_ranges(found: Array, rows: RowPartition, child: Array, member: Array) -> tuple[Array, Array]:
+    """Gives the rows in each leaf's range their node. Also returns how many those are."""
 
     def fill(node: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         begin, size = (read(rows.private, member, 2 * _scratch(found.shape[1]) + 2 * node + k) for k in range(2))
@@ -124,11 +124,11 @@ def _fill_runs(found: Array, rows: RowPartition, child: Array, member: Array) ->
 
 
 def locate(rows: RowPartition, words: Array, splits: Splits) -> Array:
-    """See the package, for `cpu_loops.MANY_ROWS` or more. Only the rows that are in no run walk down from the root."""
+    """See the package, for `cpu_loops.MANY_ROWS` or more. Only rows that are in no range walk down from the root."""
     members, length = rows.order.shape
 
     def locate_member(member: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        found, listed = _fill_runs(carry[0], rows, splits.child, member)
+        found, listed = _fill_ranges(carry[0], rows, splits.child, member)
 
         def list_chunk(number: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             row = number * _CHUNK + _lanes()

@@ -1,8 +1,8 @@
 """Routing in one pass over the rows in their own order, which keeps reads coalesced.
 
 Each row carries its node. A block counts its rows for each child in shared memory, reserves that much of the child's
-run with one global atomic, sorts the rows by child, and writes them there. The order within a run varies; integer sums
-do not mind.
+range with one global atomic, sorts the rows by child, and writes them there. The order within a range varies; integer
+sums do not mind.
 """
 
 from collections.abc import Callable
@@ -23,7 +23,7 @@ _SHARED_NODES = 2048
 _PLACE_BITS = 9
 
 
-def start(active: Array, nodes: int) -> RowPartition:
+def start(_: Launcher, active: Array, nodes: int) -> RowPartition:
     """See the package. The private array has twice each row's node, plus 1 if the row is active."""
     return RowPartition(list_active(active), active.astype(jnp.int16 if nodes <= 1 << 14 else jnp.int32))
 
@@ -91,6 +91,7 @@ def route(
             tags.store((member, row[u]), 2 * (first_child + child[u]) + (tag[u] & 1), mask=moves[u])
         thread.barrier()
 
+        # From here a thread stands for a child: it reserves room in the child's range, and in the staging area.
         count = tally[lane]
         before = counts.reserve((member, lane >> 1, lane & 1), count, count > 0)
         listed = (count > 0) & is_listed(own_rule)
@@ -100,6 +101,7 @@ def route(
 
         @thread.when(tally[_THREADS] > 0)
         def write_lists() -> None:
+            """Stages the rows by child in shared memory, so that neighbouring threads write neighbouring places."""
             for u in range(unroll):
                 at = tally.load(child[u], counted[u], -1)
                 staged.store(at + rank[u], child[u] << 16 | (u * _THREADS + lane), mask=at >= 0)
@@ -115,6 +117,6 @@ def route(
     return RowPartition(order, tags), counts
 
 
-def locate(rows: RowPartition, words: Array, splits: Splits) -> Array:
+def locate(_: Launcher, rows: RowPartition, words: Array, splits: Splits) -> Array:
     """See the package."""
     return rows.private.astype(jnp.int32) >> 1

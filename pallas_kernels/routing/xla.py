@@ -1,4 +1,4 @@
-"""Routing by partitioning each node's run, so that the work follows the rows being split."""
+"""Routing by partitioning each node's range, so that the work follows the rows being split."""
 
 import functools
 
@@ -10,7 +10,7 @@ from pallas_kernels.forest.xla import take
 from pallas_kernels.packing import read_field, word_of
 from pallas_kernels.routing import RowPartition, Splits, Wave, cpu, goes_right, list_active
 from pallas_kernels.runtime import cpu_loops
-from pallas_kernels.runtime.chunks import chunk_size, fold_nodes, fold_run
+from pallas_kernels.runtime.chunks import chunk_size, fold_nodes, fold_range
 from pallas_kernels.runtime.dispatch import over_members
 
 
@@ -59,14 +59,14 @@ def _scatter(rows: RowPartition, words: Array, wave: Wave, _: Array | None, on_c
                 target = jnp.where(right, begin + size - running[1], begin + running[0] - 1)
                 return scratch.at[jnp.where(inside, target, length)].set(row, mode="drop"), running[:, -1]
 
-            scratch, seen = fold_run(spread, (scratch, jnp.zeros(2, jnp.int32)), length, begin, size, chunk)
+            scratch, seen = fold_range(spread, (scratch, jnp.zeros(2, jnp.int32)), length, begin, size, chunk)
 
             def copy_back(first: Array, inside: Array, order: Array) -> Array:
                 new, old = (lax.dynamic_slice_in_dim(array, first, chunk) for array in (scratch, order))
                 return lax.dynamic_update_slice_in_dim(order, jnp.where(inside, new, old), first, 0)
 
             # Tying the copy to the partition's result tells XLA that `order` has been read, so it is updated in place.
-            order = fold_run(copy_back, order, length, begin, jnp.where(seen.max() > 0, size, 0), chunk)
+            order = fold_range(copy_back, order, length, begin, jnp.where(seen.max() > 0, size, 0), chunk)
             return RowPartition(order, scratch), counts.at[place].set(seen)
 
         return fold_nodes(partition, (rows, jnp.zeros((len(wave.splits), 2), jnp.int32)), len(wave.splits))
@@ -81,7 +81,7 @@ def locate(rows: RowPartition, words: Array, splits: Splits, *, on_cpu: bool = T
 
 
 def _walk(_: RowPartition, words: Array, splits: Splits) -> Array:
-    """Inactive rows are in no run, so every row walks down from the root."""
+    """Inactive rows are in no range, so every row walks down from the root."""
     row = jnp.arange(len(words), dtype=jnp.int32)
 
     def member(splits: Splits) -> Array:

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -15,7 +15,16 @@ if TYPE_CHECKING:
     from pallas_kernels.runtime.simt import Launcher
 
 BACKENDS = ("auto", "triton", "mosaic", "xla", "portable")
-_OPERATIONS = ("histogram", "split_search", "routing", "leaf_sums")
+_OPERATIONS = {
+    "frontier": ("make_children", "rank_and_select"),
+    "histogram": ("accumulate",),
+    "split_search": ("search",),
+    "best_feature": ("best_feature",),
+    "routing": ("start", "route", "locate"),
+    "leaf_sums": ("leaf_sums",),
+    "forest": ("add_rounds",),
+}
+"""Each package's functions. It has them all in `xla.py` and in `cuda.py`."""
 
 
 class Backend(NamedTuple):
@@ -27,12 +36,16 @@ class Backend(NamedTuple):
 
     name: str
     launch: "Launcher | None"
+    make_children: Callable[..., Any]
     accumulate: Callable[..., Any]
     search: Callable[..., Any]
+    best_feature: Callable[..., Any]
+    rank_and_select: Callable[..., Any]
     start: Callable[..., Any]
     route: Callable[..., Any]
     locate: Callable[..., Any]
     leaf_sums: Callable[..., Any]
+    add_rounds: Callable[..., Any]
 
     @property
     def parallel(self) -> bool:
@@ -44,37 +57,26 @@ class Backend(NamedTuple):
         return metal.restricted(function) if self.name == "portable" else function
 
 
+def _functions(module: str) -> Iterator[tuple[str, Callable[..., Any]]]:
+    for package, names in _OPERATIONS.items():
+        implementation = importlib.import_module(f"pallas_kernels.{package}.{module}")
+        yield from ((name, getattr(implementation, name)) for name in names)
+
+
 def with_kernels(name: str, launch: "Launcher") -> Backend:
-    """The kernels, run by `launch`."""
-    histogram, search, routing, leaf_sums = (importlib.import_module(f"pallas_kernels.{op}.cuda") for op in _OPERATIONS)
-    return Backend(
-        name=name,
-        launch=launch,
-        accumulate=functools.partial(histogram.accumulate, launch),
-        search=functools.partial(search.search, launch),
-        start=routing.start,
-        route=functools.partial(routing.route, launch),
-        locate=routing.locate,
-        leaf_sums=functools.partial(leaf_sums.leaf_sums, launch),
-    )
+    """The kernels, run by `launch`, which each function takes first."""
+    return Backend(name, launch, **{key: functools.partial(each, launch) for key, each in _functions("cuda")})
 
 
 def load(name: str, platform: str) -> Backend:
     """The named backend. Raises `lowerings.Unavailable` if it has kernels that cannot run."""
     if name in lowerings.LOWERINGS:
         return with_kernels(name, lowerings.launcher(name))
-    histogram, search, routing, leaf_sums = (importlib.import_module(f"pallas_kernels.{op}.xla") for op in _OPERATIONS)
-    chunks = {"on_cpu": platform == "cpu" and name == "xla"}
-    return Backend(
-        name=name,
-        launch=None,
-        accumulate=functools.partial(histogram.accumulate, **chunks),
-        search=functools.partial(search.search, **chunks),
-        start=functools.partial(routing.start, **chunks),
-        route=functools.partial(routing.route, **chunks),
-        locate=functools.partial(routing.locate, **chunks),
-        leaf_sums=functools.partial(leaf_sums.leaf_sums, **chunks),
-    )
+    functions = dict(_functions("xla"))
+    # These loop over rows, in another way on the CPU.
+    for key in ("accumulate", "search", "start", "route", "locate", "leaf_sums", "add_rounds"):
+        functions[key] = functools.partial(functions[key], on_cpu=platform == "cpu" and name == "xla")
+    return Backend(name, None, **functions)
 
 
 def _warn_of_xla(cause: str) -> None:

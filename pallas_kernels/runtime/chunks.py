@@ -1,4 +1,4 @@
-"""Loops over runs of a row list in chunks of fixed size, so that XLA's work follows the length of the runs."""
+"""Loops over ranges of a row list in chunks of fixed size, so that XLA's work follows the their length."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -11,13 +11,13 @@ T = TypeVar("T")
 
 
 def chunk_size(rows: int, on_cpu: bool) -> int:
-    """Small on a CPU, where a short run wastes most of a chunk; large where each turn of a loop costs a launch."""
+    """Small on a CPU, where a short range wastes most of a chunk; large where each turn of a loop costs a launch."""
     low, high, share = (64, 2048, 256) if on_cpu else (4096, 1 << 17, 16)
     return min(rows, max(low, min(high, 1 << (rows // share).bit_length())))
 
 
-def fold_run(body: Callable[[Array, Array, T], T], carry: T, rows: int, begin: Array, size: Array, chunk: int) -> T:
-    """Calls `body(first, inside, carry)` for slices that cover a run of a list of `rows` entries.
+def fold_range(body: Callable[[Array, Array, T], T], carry: T, rows: int, begin: Array, size: Array, chunk: int) -> T:
+    """Calls `body(first, inside, carry)` for slices that cover a range of a list of `rows` entries.
 
     A slice has `chunk` entries from `first` on and stays within the list. `inside` marks those to take from it.
     """

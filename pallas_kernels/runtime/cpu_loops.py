@@ -1,4 +1,4 @@
-"""Loops that XLA's CPU compiler turns into one native function, and the choice between them and plain array code.
+"""Loops that XLA's CPU compiler turns into one native function, and the choice between them and array code.
 
 XLA's runtime takes about 50 ns to start each operation, so a loop over rows crawls unless it is compiled whole. XLA
 does that for loops that it judges tiny, by marking a call. `loop` sets the same mark on a loop of any size. The mark is
@@ -140,12 +140,12 @@ def split_halves(total: Array, axis: int) -> Array:
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Choice:
     native: Callable[..., list[Array]]
-    plain: Callable[..., list[Array]]
+    fallback: Callable[..., list[Array]]
     results: list[Any]
     maps: bool
 
 
-_choose = Primitive("native_or_plain")
+_choose = Primitive("native_or_fallback")
 _choose.multiple_results = True
 
 
@@ -157,19 +157,24 @@ def _is_ordinary(array: Any) -> bool:
 
 
 def choose(
-    native: Callable[..., T], plain: Callable[..., T], results: Any, *args: Any, wanted: bool = True, maps: bool = False
+    native: Callable[..., T],
+    fallback: Callable[..., T],
+    results: Any,
+    *args: Any,
+    wanted: bool = True,
+    maps: bool = False,
 ) -> T:
-    """`native(*args)` where native loops are safe, and else `plain(*args)`. It is not differentiable.
+    """`native(*args)` where native loops are safe, and else `fallback(*args)`. It is not differentiable.
 
     They are not safe in an export, which another compiler may read, nor in a program that XLA itself divides between
     devices, as it would put collectives inside them.
 
     Args:
         native: It may call `loop`.
-        plain: It gives the same result without.
+        fallback: It gives the same result without.
         results: A pytree of the shape and type of each result.
         args: Pytrees of all the arrays that the two read.
-        wanted: If not, `plain` runs.
+        wanted: If not, `fallback` runs.
         maps: Whether `native` has no loop, and so can run under `vmap`.
     """
     arrays, inputs = jax.tree.flatten(args)
@@ -177,14 +182,16 @@ def choose(
         not (wanted and is_supported() and all(map(_is_ordinary, arrays)))
         or jax.sharding.get_abstract_mesh().explicit_axes
     ):
-        return plain(*args)
+        return fallback(*args)
 
     def flat(function: Callable[..., T]) -> Callable[..., list[Array]]:
         return lambda *arrays: jax.tree.leaves(function(*jax.tree.unflatten(inputs, arrays)))
 
     shapes, structure = jax.tree.flatten(results)
     avals = [jax.core.ShapedArray(shape.shape, shape.dtype) for shape in shapes]
-    return jax.tree.unflatten(structure, _choose.bind(*arrays, choice=_Choice(flat(native), flat(plain), avals, maps)))
+    return jax.tree.unflatten(
+        structure, _choose.bind(*arrays, choice=_Choice(flat(native), flat(fallback), avals, maps))
+    )
 
 
 def _is_whole(module: Any) -> bool:
@@ -202,17 +209,17 @@ def _lower(on_cpu: bool, context: Any, *arrays: Any, choice: _Choice) -> Any:
         # The loops may use int64, whatever the caller's setting.
         with jax.enable_x64(True):
             return mlir.lower_fun(choice.native, multiple_results=True)(context, *arrays)
-    return mlir.lower_fun(choice.plain, multiple_results=True)(context, *arrays)
+    return mlir.lower_fun(choice.fallback, multiple_results=True)(context, *arrays)
 
 
 def _batch(arrays: list[Array], axes: list[int | None], *, choice: _Choice) -> tuple[list[Array], list[int]]:
     size = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
     results = [jax.ShapeDtypeStruct((size, *result.shape), result.dtype) for result in choice.results]
-    native, plain = (jax.vmap(way, tuple(axes)) for way in (choice.native, choice.plain))
-    return choose(native, plain, results, *arrays, wanted=choice.maps, maps=True), [0] * len(results)
+    native, fallback = (jax.vmap(way, tuple(axes)) for way in (choice.native, choice.fallback))
+    return choose(native, fallback, results, *arrays, wanted=choice.maps, maps=True), [0] * len(results)
 
 
-_choose.def_impl(lambda *arrays, choice: choice.plain(*arrays))
+_choose.def_impl(lambda *arrays, choice: choice.fallback(*arrays))
 _choose.def_abstract_eval(lambda *_, choice: choice.results)
 batching.primitive_batchers[_choose] = _batch
 mlir.register_lowering(_choose, functools.partial(_lower, False))

@@ -1,11 +1,11 @@
-"""Gets each larger child's histogram by subtraction, and finds the best cut of every narrow column in both children.
+"""The subtraction trick for each larger child's histogram, and the best cut of every narrow column in both children.
 
-    search(store, pairs, rules, columns, score, outputs=1) -> (store, gain, cut)
+    search(histograms, pairs, constraints, columns, score, outputs=1) -> (histograms, gain, cut)
 
-store: int32[members, slots, limbs * outputs, 256, windows, 2], as the histogram fills it.
+histograms: int32[members, slots, limbs * outputs, 256, windows, 2], as the histogram fills it.
 pairs: int32[members, width, 3]: the smaller child's slot, or -1 to skip the pair; the parent's slot, which becomes
     the larger child's; and which child, 0 or 1, is the smaller.
-rules: float32[members, width, 2, k], numbers for `score` about each child.
+constraints: float32[members, width, 2, k], numbers for `score` about each child.
 columns: float32[narrow columns], a number for `score` about each column.
 score: See `Score`.
 gain, cut: float32 and int32[members, width, 2, narrow columns], as `best_cuts` gives them; anything in skipped pairs.
@@ -23,8 +23,27 @@ Sums = Sequence[tuple[Array, Array]]
 """A (gradient, Hessian) pair of int32 arrays for each limb. With several outputs, these are their leading axis."""
 
 Score = Callable[[Sums, Sums, Sums, Sequence[Array], Array], tuple[Array, Array]]
-"""`score(left, right, total, rule, column)`: the gain, or -1, and whether the left side is the heavier. It works
-element by element, and with one output it must be able to run inside a kernel."""
+"""`score(left, right, total, limits, column)`: the gain, or `NO_GAIN`, and whether the left side is the heavier.
+`limits` is one child's `constraints`. It works element by element, and with one output it must be able to run
+inside a kernel."""
+
+NO_GAIN = np.float32(-1)
+"""The gain of a split that is not allowed. An allowed one's is positive."""
+NO_GAIN_BITS = NO_GAIN.view(np.int32)
+
+
+def make_cut(last_left_bin: Array, missing_goes_left: Array) -> Array:
+    """A cut in one int32: bins 1 to `last_left_bin` go left, and so does bin 0 if `missing_goes_left` is 1."""
+    return 2 * last_left_bin + missing_goes_left
+
+
+def last_left_bin(cut: Array) -> Array:
+    return cut >> 1
+
+
+def missing_goes_left(cut: Array) -> Array:
+    """1 or 0."""
+    return cut & 1
 
 
 def _any_nonzero(sums: Sums) -> Array:
@@ -35,8 +54,8 @@ def _any_nonzero(sums: Sums) -> Array:
 def best_cuts(cells: Sums, limits: Sequence[Array], column: Array, score: Score, *, lazy: bool) -> tuple[Array, Array]:
     """Each column's highest gain and its cut, for histograms [bins, columns] whose bin 0 holds the missing values.
 
-    A cut is 2 * b + m: bins 1 to b go left, and missing values too if m is 1. Of equal gains, the lowest cut wins.
-    Where bin 0 is empty, m names the heavier side. With `lazy`, a loop skips m = 1 if every bin 0 is empty.
+    Missing values are tried on each side. Where there are none, later ones go to the heavier side. Of equal gains, the
+    lowest cut wins. With `lazy`, a loop skips the second side if no column has missing values.
     """
     axis = cells[0][0].ndim - 2
     bins = lax.broadcasted_iota(jnp.int32, cells[0][0].shape[axis:], 0)
@@ -49,12 +68,12 @@ def best_cuts(cells: Sums, limits: Sequence[Array], column: Array, score: Score,
     def try_side(side: Any, best: tuple[Array, Array]) -> tuple[Array, Array]:
         left = jax.tree.map(lambda x, m: x + m * side, present, missing)
         gain, heavier = score(left, jax.tree.map(jnp.subtract, total, left), total, limits, column)
-        gain = jnp.where(_any_nonzero(present), gain, np.float32(-1))
+        gain = jnp.where(_any_nonzero(present), gain, NO_GAIN)
         better = gain > best[0]
-        cut = 2 * bins + jnp.where(has_missing, side, heavier.astype(jnp.int32))
+        cut = make_cut(bins, jnp.where(has_missing, side, heavier.astype(jnp.int32)))
         return jnp.where(better, gain, best[0]), jnp.where(better, cut, best[1])
 
-    best = jnp.full(bins.shape, -1, jnp.float32), jnp.zeros_like(bins)
+    best = jnp.full(bins.shape, NO_GAIN), jnp.zeros_like(bins)
     if lazy:
         gain, cut = lax.fori_loop(np.int32(0), 1 + has_missing.astype(jnp.int32).max(), try_side, best)
     else:

@@ -8,9 +8,7 @@ from jax import Array, lax
 from pallas_kernels.packing import WINDOW
 from pallas_kernels.runtime import cpu_loops
 from pallas_kernels.runtime.cpu_loops import block, read, repeat, write
-from pallas_kernels.split_search import Score, Sums
-
-_NO_GAIN = np.float32(-1)
+from pallas_kernels.split_search import NO_GAIN, Score, Sums, make_cut
 
 
 def _ordered(bits: Array) -> Array:
@@ -58,10 +56,10 @@ def _best_cut(
     def try_side(side: Array, best: Array) -> Array:
         left = jax.tree.map(lambda x, m: x + m * side, present, missing)
         gain, heavier = score(left, jax.tree.map(jnp.subtract, total, left), total, limits, number)
-        cut = 2 * jnp.arange(WINDOW, dtype=jnp.int32) + jnp.where(has_missing, side, heavier.astype(jnp.int32))
-        return jnp.maximum(best, _rank(jnp.where(any_nonzero(present), gain, _NO_GAIN), cut))
+        cut = make_cut(jnp.arange(WINDOW, dtype=jnp.int32), jnp.where(has_missing, side, heavier.astype(jnp.int32)))
+        return jnp.maximum(best, _rank(jnp.where(any_nonzero(present), gain, NO_GAIN), cut))
 
-    none = jnp.full(WINDOW, _rank(jnp.asarray(_NO_GAIN), jnp.int32(0)))
+    none = jnp.full(WINDOW, _rank(jnp.asarray(NO_GAIN), jnp.int32(0)))
     top = repeat(1 + has_missing[0].astype(jnp.int32), try_side, none).max()
     return lax.bitcast_convert_type(_ordered((top >> 32).astype(jnp.int32)), jnp.float32), ~top.astype(jnp.int32)
 
@@ -76,7 +74,7 @@ def search(
         member, pair = cpu_loops.unravel(job, members, width)
         small, parent, small_side = (read(pairs, member, pair, k) for k in range(3))
         wanted = (small >= 0).astype(jnp.int32)
-        # The loop keeps this read out of the update, which XLA would otherwise make on a copy of the store.
+        # The loop keeps this read out of the update, which XLA would otherwise make on a copy of them all.
         smaller = repeat(
             wanted, lambda k, _: read(carry[0], member, small + k), jnp.zeros(histograms.shape[2:], jnp.int32)
         )

@@ -9,13 +9,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.packing import WINDOW, round_up
 from pallas_kernels.runtime.simt import Launcher, teamwork, thread
 from pallas_kernels.runtime.simt.thread import WARP, Memory
-from pallas_kernels.split_search import Score, xla
+from pallas_kernels.split_search import NO_GAIN, NO_GAIN_BITS, Score, make_cut, xla
 
 _THREADS = 256
 _TILE = 4
@@ -52,6 +51,7 @@ def _better(one: list[Array], other: list[Array]) -> list[Array]:
 
 
 def _best_in_warp(best: list[Array]) -> list[Array]:
+    """A butterfly of shuffles, after which every lane of a window holds the best."""
     for stride in _STRIDES:
         best = _better(best, [thread.shuffle(value, thread.number() ^ stride) for value in best])
     return best
@@ -71,13 +71,12 @@ def _best_in_segment(child: list[Any], first_bin: Array, score: Any) -> list[Arr
             present = jax.tree.map(jnp.add, present, cell)
             left = jax.tree.map(lambda x, m: x + m * side, present, missing)
             gain, heavier = score(left, jax.tree.map(jnp.subtract, total, left), total)
-            gain = lax.bitcast_convert_type(jnp.where(_any_nonzero(present), gain, np.float32(-1)), jnp.int32)
-            best = _better(
-                [gain, 2 * (first_bin + k) + jnp.where(_any_nonzero(missing), side, heavier.astype(jnp.int32))], best
-            )
+            gain = lax.bitcast_convert_type(jnp.where(_any_nonzero(present), gain, NO_GAIN), jnp.int32)
+            cut = make_cut(first_bin + k, jnp.where(_any_nonzero(missing), side, heavier.astype(jnp.int32)))
+            best = _better([gain, cut], best)
         return best
 
-    start = [jnp.asarray(np.float32(-1).view(np.int32)), jnp.int32(0)]
+    start = [jnp.asarray(NO_GAIN_BITS), jnp.int32(0)]
     return thread.loop(0, 1 + _any_nonzero(missing).astype(jnp.int32), try_side, start)
 
 
@@ -133,12 +132,14 @@ def search(
                 limits = [constraints[member, pair, side, k] for k in range(constraints.shape[3])]
                 column, traced = columns.load(window, wanted), jax.jit(score)
                 best = _best_in_warp(_best_in_segment(child, first_bin, lambda *sums: traced(*sums, limits, column)))
+                # The first child's readers must be done with the table.
                 thread.barrier()
                 gain, cut = _best_in_warp(_across_warps(best, table))
                 index, writes = (member, pair, side, window), wanted & (lane < _TILE)
                 gains.store(index, lax.bitcast_convert_type(gain, jnp.float32), mask=writes)
                 cuts.store(index, cut, mask=writes)
 
+            # A loop, so that the gain formula is in the kernel once and not for each child.
             thread.loop(0, 2, search_child, None)
 
     # An array in a kernel cannot be empty.

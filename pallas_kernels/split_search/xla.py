@@ -45,7 +45,7 @@ def _search_at_once(
         parent[..., None],
     )
     if alone:
-        # The branch keeps this read out of the update, which XLA would otherwise make on a copy of the store.
+        # The branch keeps this read out of the update, which XLA would otherwise make on a copy of them all.
         smaller = lax.cond(
             small[0, 0] >= 0,
             lambda: lax.dynamic_slice_in_dim(histograms, small[0, 0], 1, 1),

@@ -37,7 +37,7 @@ def restricted(function: Callable[..., Any]) -> Callable[..., Any]:
     return rewriting.rewritten(function, forms.RULES)
 
 
-marked_p = Primitive("plain_on_metal")
+marked_p = Primitive("metal_safe")
 
 
 def metal_safe(function: Callable[..., Array], *arrays: Any) -> Array:
@@ -46,6 +46,16 @@ def metal_safe(function: Callable[..., Array], *arrays: Any) -> Array:
     `function` returns one array, and closes over no traced one.
     """
     return marked_p.bind(*arrays, traced=jax.make_jaxpr(function)(*arrays))
+
+
+def set_at(array: Array, values: Any, *index: Any) -> Array:
+    """`array.at[index].set(values)` on any device. An index out of bounds is dropped."""
+    return metal_safe(lambda x, new, *at: x.at[at].set(new, mode="drop"), array, values, *index)
+
+
+def set_on_last_axis(array: Array, values: Any, index: Any) -> Array:
+    """`array.at[..., index].set(values)` on any device."""
+    return metal_safe(lambda x, new, at: x.at[..., at].set(new), array, values, index)
 
 
 def _evaluate(traced: Any, *arrays: Array) -> Array:

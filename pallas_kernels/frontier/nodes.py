@@ -1,4 +1,4 @@
-"""The grower's record of each node."""
+"""The record of each node of a growing tree."""
 
 from typing import NamedTuple
 
@@ -10,19 +10,19 @@ class Nodes(NamedTuple):
     """Int32 fields of some nodes. They are stored as the columns of one matrix, which a GPU reads or writes at once.
 
     Attributes:
-        parent: The root's is node 1, the blank.
+        parent: The root's is node 1, its dummy sibling.
         owner: The nearest ancestor that has this node on its right, or -1. A leaf is numbered after its owner.
         path: A hash of the turns from the root.
-        begin: Where the node's run of the row list starts.
-        size: The length of that run.
-        rows: The sampled rows in the node.
+        begin: Where the node's range of the row partition starts.
+        local_count: The length of that range.
+        global_count: The active rows in the node, on all devices.
         slot: The node's histogram; its parent's until it has been searched.
         low: The bits of the least value of a leaf under it.
         high: The bits of the greatest.
         after_sort: 1 if the parent's split is of sorted categories, whose leaves are penalised more.
         gain: The bits of its best split's gain; negative if it has none.
         feature: That split's feature.
-        cut: Twice its last left bin (for categories: 2 if they were sorted), plus 1 if missing values go left.
+        cut: Its cut, from `make_cut`. A categorical split has, in place of a bin, 1 if its levels were sorted.
         middle: The bits of the mean of its two leaf values, where a monotone constraint needs it.
     """
 
@@ -31,8 +31,8 @@ class Nodes(NamedTuple):
     path: Array
     depth: Array
     begin: Array
-    size: Array
-    rows: Array
+    local_count: Array
+    global_count: Array
     slot: Array
     low: Array
     high: Array
