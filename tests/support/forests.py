@@ -50,3 +50,18 @@ def assert_same(a, b):
         x, y = np.asarray(x), np.asarray(y)
         assert (x.dtype, x.shape) == (y.dtype, y.shape), path
         assert x.tobytes() == y.tobytes(), path
+
+
+def walks_are_sound(model):
+    """By recursion, each tree reaches each of its leaves once, through features in range, at its stated depth."""
+    trees = jax.tree.map(np.asarray, model.trees)
+
+    def reach(at, node, depth):
+        if node < 0:
+            return [(~node, depth)]
+        assert 0 <= trees.feature[at][node] < model.num_features
+        return reach(at, trees.left[at][node], depth + 1) + reach(at, trees.right[at][node], depth + 1)
+
+    for at in np.ndindex(int(model.num_rounds), trees.depth.shape[1]):
+        leaves, depths = zip(*reach(at, 0 if trees.num_leaves[at] > 1 else -1, 0), strict=True)
+        assert sorted(leaves) == list(range(trees.num_leaves[at])) and max(depths) == trees.depth[at]

@@ -7,8 +7,8 @@ import subprocess
 import sys
 import time
 import warnings
-from pathlib import Path
 
+import paths
 import pytest
 import runs
 
@@ -17,7 +17,6 @@ import hessboost_jax as hb
 pytest.importorskip("orbax.checkpoint")
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
-TESTS = Path(__file__).parent
 CHILD = """
 import signal, sys
 import runs
@@ -38,7 +37,7 @@ def newest(folder, suffix=""):
 def signal_a_child(folder, number, ready, delay=0.0):
     """Starts a run, sends it a signal `delay` seconds after `ready()`, and returns its exit status."""
     env = {"JAX_COMPILATION_CACHE_DIR": str(folder.parent / "cache"), **os.environ}
-    env["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), str(TESTS), *sys.path])
+    env["PYTHONPATH"] = os.pathsep.join([str(paths.ROOT), str(paths.SUPPORT), *sys.path])
     with subprocess.Popen([sys.executable, "-c", CHILD, folder, folder.parent / "model"], env=env) as child:
         try:
             while not ready():

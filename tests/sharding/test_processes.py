@@ -6,7 +6,7 @@ import re
 import failing_worker
 import pytest
 import runs
-import spread_runs
+import sharded_runs
 import worker
 
 import hessboost_jax as hb
@@ -18,9 +18,9 @@ def found():
 
 
 def test_two_processes_give_the_bytes_of_one():
-    model, curve = spread_runs.expected("ranking")
+    model, curve = sharded_runs.expected("ranking")
     margin = hb.predict(model, runs.arrays("ranking")[0], raw=True)
-    assert model.num_rounds + spread_runs.PATIENCE < spread_runs.ROUNDS
+    assert model.num_rounds + sharded_runs.PATIENCE < sharded_runs.ROUNDS
     assert (
         found()["train ranking"] == [worker.digest((model, curve, runs.datasets("ranking")[0].fingerprint, margin))] * 2
     )

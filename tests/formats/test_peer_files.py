@@ -7,9 +7,8 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from forests import assert_same
+from forests import assert_same, walks_are_sound
 from peers import CLASSES, PAIR, X, frame, train_lightgbm, train_xgboost
-from test_files import walks_are_sound
 
 import hessboost_jax as hb
 from hessboost_jax._formats.exchange import limits

@@ -2,13 +2,13 @@
 
 import functools
 import tomllib
-from pathlib import Path
 
 import forests
 import jax
 import jax.numpy as jnp
 import metal
 import numpy as np
+import paths
 import pytest
 import runs
 from jax import lax
@@ -276,7 +276,7 @@ def test_the_copy_by_column_lowers_for_metal():
 def test_the_extras_install_the_plugins_only_on_a_mac():
     from packaging.requirements import Requirement
 
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((paths.ROOT / "pyproject.toml").read_text())["project"]
 
     def installed(extra, system, machine):
         machine = {"sys_platform": system, "platform_machine": machine, "python_version": "3.12"}

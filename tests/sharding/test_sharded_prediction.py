@@ -1,20 +1,20 @@
 """Prediction runs where its rows lie."""
 
-import pathlib
 import re
 
 import cards
 import jax
 import numpy as np
+import paths
 import pytest
 import runs
 from jax.sharding import NamedSharding, PartitionSpec
 from runs import assert_same_bytes
-from spread_runs import mesh
+from sharded_runs import mesh
 
 import hessboost_jax as hb
 
-MODEL = hb.load(pathlib.Path(__file__).parent / "fixtures" / "model-v1.hb")
+MODEL = hb.load(paths.FIXTURES / "model-v1.hb")
 X = hb.encode(MODEL, np.random.default_rng(0).integers(0, 5, (40, 4)))
 CALLS = {
     "predict": lambda model, x: hb.predict(model, x, rounds=(1, 3), offset=x[:, 0]),

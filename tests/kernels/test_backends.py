@@ -6,10 +6,10 @@ import subprocess
 import sys
 import tomllib
 import warnings
-from pathlib import Path
 
 import cards
 import jax
+import paths
 import pytest
 import runs
 from cards import kernels, needs_kernels
@@ -190,9 +190,7 @@ def test_auto_warns_of_other_slow_paths_unless_xla_is_named(monkeypatch):
 
 
 def test_the_cuda_extras_and_the_remedy_name_the_same_versions():
-    extras = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"][
-        "optional-dependencies"
-    ]
+    extras = tomllib.loads((paths.ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert [*extras["cuda"], *extras["cuda12"]] == [f"jax[cuda{major}]{lowerings.REQUIREMENT}" for major in (13, 12)]
 
 

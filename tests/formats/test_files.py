@@ -6,13 +6,13 @@ import json
 import os
 import stat
 import struct
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import paths
 import pytest
-from forests import assert_same, random_model
+from forests import assert_same, random_model, walks_are_sound
 
 import hessboost_jax as hb
 from hessboost_jax import load, save
@@ -23,7 +23,7 @@ from hessboost_jax._model.validate import validate
 from hessboost_jax._numerics import keys
 from hessboost_jax._objectives.links import OutputSpec
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = paths.FIXTURES
 PREAMBLE = struct.Struct("<8sIQQ")
 RNG = np.random.default_rng(0)
 X = np.column_stack([RNG.normal(size=60), RNG.integers(0, 9, 60), 1.7e9 + np.arange(60), 2.0**40 + np.arange(60) % 5])
@@ -205,21 +205,6 @@ def test_every_flipped_byte_and_every_cut_is_caught(path, content):
             path.write_bytes(bad)
             with pytest.raises(ValueError, match="Cannot load"):
                 load(path)
-
-
-def walks_are_sound(model):
-    """By recursion, each tree reaches each of its leaves once, through features in range, at its stated depth."""
-    trees = jax.tree.map(np.asarray, model.trees)
-
-    def reach(at, node, depth):
-        if node < 0:
-            return [(~node, depth)]
-        assert 0 <= trees.feature[at][node] < model.num_features
-        return reach(at, trees.left[at][node], depth + 1) + reach(at, trees.right[at][node], depth + 1)
-
-    for at in np.ndindex(int(model.num_rounds), trees.depth.shape[1]):
-        leaves, depths = zip(*reach(at, 0 if trees.num_leaves[at] > 1 else -1, 0), strict=True)
-        assert sorted(leaves) == list(range(trees.num_leaves[at])) and max(depths) == trees.depth[at]
 
 
 def loads_soundly(path, content):

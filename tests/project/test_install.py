@@ -6,9 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import paths
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = paths.ROOT
 PROGRAM = """
 import numpy as np, hessboost_jax as hb, pallas_kernels
 x = np.arange(100, dtype=np.float32)[:, None]

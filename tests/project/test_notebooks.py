@@ -1,12 +1,12 @@
 """The notebooks run, pass their own assertions, and draw their plots."""
 
 import os
-from pathlib import Path
 
+import paths
 import pytest
 from runs import slow
 
-ROOT = Path(__file__).parent.parent
+ROOT = paths.ROOT
 
 
 @pytest.mark.parametrize("name", ["1-first-model", *map(slow, ["2-own-loss", "3-sweep", "4-trees-and-networks"])])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import runs
 from runs import ROUNDS, ROWS, SAMPLED, assert_same_bytes
-from spread_runs import mesh
+from sharded_runs import mesh
 
 import hessboost_jax as hb
 from hessboost_jax._boosting import checksums

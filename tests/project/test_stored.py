@@ -3,10 +3,10 @@
 import dataclasses
 import json
 import pickle
-from pathlib import Path
 
 import jax
 import numpy as np
+import paths
 import pytest
 import stored
 from forests import assert_same
@@ -15,7 +15,7 @@ import hessboost_jax as hb
 
 pytestmark = pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
 
-FOLDER = Path(__file__).parent / "fixtures" / "stored-0.1.0"
+FOLDER = paths.FIXTURES / "stored-0.1.0"
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
 ROWS = 12
 CONFIG, HYPER = hb.Config(max_leaves=4), hb.Hyper(learning_rate=0.5, min_child_samples=5, min_data_per_group=5)

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import paths
 import pytest
 import runs
-import spread_runs
+import sharded_runs
 from runs import HELD_OUT, ROWS, SAMPLED, assert_same_bytes
 
 import hessboost_jax as hb
@@ -25,7 +26,7 @@ from hessboost_jax._sharding import processes
 pytest.importorskip("orbax.checkpoint")
 pytestmark = pytest.mark.filterwarnings("error:The checkpoint")
 
-FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint-v1"
+FIXTURE = paths.FIXTURES / "checkpoint-v1"
 HASTY = SAMPLED.replace(learning_rate=0.7, min_child_samples=2)
 X, Y, COLUMNS = runs.arrays("regression")
 VALID = runs.arrays("regression", HELD_OUT, 1)
@@ -446,16 +447,16 @@ def test_a_state_by_hand(folder, tmp_path):
 def test_from_one_device_to_eight_and_back(tmp_path):
     """The programs are those of `test_sharding.py`."""
     name, checkpoint = "multiclass", hb.Checkpoint(tmp_path)
-    hyper, sets, (model, curve) = spread_runs.hyper(name), runs.datasets(name), spread_runs.expected(name)
+    hyper, sets, (model, curve) = sharded_runs.hyper(name), runs.datasets(name), sharded_runs.expected(name)
     runs.fit(name, hyper=hyper, num_rounds=2, checkpoint=checkpoint)
 
     def restore(data):
-        fresh = hb.init(jax.random.key(0), runs.RUNS[name].config, data, spread_runs.ROUNDS)
+        fresh = hb.init(jax.random.key(0), runs.RUNS[name].config, data, sharded_runs.ROUNDS)
         return checkpoint.restore(fresh, data, hyper)
 
-    data, valid = (hb.shard(each, spread_runs.mesh(8)) for each in sets)
-    options = {"valid": {"valid": valid}, "patience": spread_runs.PATIENCE}
-    state, history = hb.train(restore(data), data, hyper, spread_runs.ROUNDS, **options)
+    data, valid = (hb.shard(each, sharded_runs.mesh(8)) for each in sets)
+    options = {"valid": {"valid": valid}, "patience": sharded_runs.PATIENCE}
+    state, history = hb.train(restore(data), data, hyper, sharded_runs.ROUNDS, **options)
     assert_same_bytes((hb.trim(state.model), history["valid"]["logloss"][:-2]), (model, curve[2:]))
     checkpoint.save(state, data, hyper)
     state = restore(sets[0])
@@ -465,7 +466,7 @@ def test_from_one_device_to_eight_and_back(tmp_path):
 
 def test_rows_that_move_with_their_queries_are_stored_in_the_callers_order(tmp_path):
     checkpoint, data = hb.Checkpoint(tmp_path), runs.datasets("ranking")[0]
-    sharded, fresh = hb.shard(data, spread_runs.mesh(3)), runs.start("ranking", data)
+    sharded, fresh = hb.shard(data, sharded_runs.mesh(3)), runs.start("ranking", data)
     state = fresh.replace(sums=np.arange(ROWS, dtype=np.float32)[None])
     checkpoint.save(state, data, SAMPLED)
     moved = checkpoint.restore(runs.start("ranking", sharded), sharded, SAMPLED)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import runs
 from runs import HELD_OUT, ROWS, RUNS, SAMPLED, assert_same_bytes
-from spread_runs import mesh
+from sharded_runs import mesh
 
 import hessboost_jax as hb
 from hessboost_jax._boosting import validation

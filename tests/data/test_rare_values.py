@@ -2,11 +2,11 @@
 
 import functools
 import shutil
-from pathlib import Path
 
 import jax
 import metal
 import numpy as np
+import paths
 import pytest
 import runs
 from forests import assert_same
@@ -18,7 +18,7 @@ from hessboost_jax._numerics import keys
 ROWS = 3000
 OPTIONS = {"sample_size": 300, "max_bins": 20, "max_levels": 60, "categorical": [4, 5], "missing": -9}
 CONFIG, FREE = hb.Config(max_leaves=10), hb.Hyper(learning_rate=1, min_child_samples=1, reg_lambda=0)
-SAMPLED_ALONE = Path(__file__).parent / "fixtures" / "checkpoint-v1-sampled"
+SAMPLED_ALONE = paths.FIXTURES / "checkpoint-v1-sampled"
 
 
 def tables(bins):

@@ -10,7 +10,7 @@ import tempfile
 import jax
 import numpy as np
 import runs
-import spread_runs
+import sharded_runs
 
 import hessboost_jax as hb
 
@@ -68,14 +68,14 @@ def load(rank, name, mesh=None):
         bins = bins or hb.fit_joint_bins(
             x[own], weight=columns.get("weight"), row_ids=ids, categorical=run.categorical, max_bins=run.max_bins
         )
-        sets.append(hb.shard(hb.dataset(bins, x[own], y[own], **columns), mesh or spread_runs.mesh(4), row_ids=ids))
+        sets.append(hb.shard(hb.dataset(bins, x[own], y[own], **columns), mesh or sharded_runs.mesh(4), row_ids=ids))
     return sets
 
 
 @case
 def train(rank, name):
     data, valid = load(rank, name)
-    state, curve = spread_runs.train(name, data, valid)
+    state, curve = sharded_runs.train(name, data, valid)
     return digest((hb.trim(state.model), curve, data.fingerprint, state.margin))
 
 
@@ -119,7 +119,7 @@ def mistakes(rank):
     """The message of each mistake, which one process makes or both."""
     import pandas as pd
 
-    mesh, own, (x, y, _) = spread_runs.mesh(4), own_rows(rank, runs.ROWS), runs.arrays("regression")
+    mesh, own, (x, y, _) = sharded_runs.mesh(4), own_rows(rank, runs.ROWS), runs.arrays("regression")
     bins, key, config = hb.fit_bins(x), jax.random.key(0), hb.Config(max_leaves=3)
     local = hb.dataset(bins, x[own], y[own])
     data = hb.shard(local, mesh)
@@ -185,7 +185,7 @@ def sweep(rank):
     """Each process has all rows, and runs its own members."""
     from jax.experimental.multihost_utils import process_allgather
 
-    data = hb.shard(runs.datasets("regression")[0], spread_runs.mesh(2, 2), axis="rows")
+    data = hb.shard(runs.datasets("regression")[0], sharded_runs.mesh(2, 2), axis="rows")
     hypers = hb.grid(runs.SAMPLED, learning_rate=[0.1, 0.6])
 
     def member(data, hyper):

@@ -1,6 +1,5 @@
 """Every run on many meshes, and in two processes."""
 
-import pathlib
 import re
 import subprocess
 import sys
@@ -8,12 +7,13 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import paths
 import pytest
 import runs
-import spread_runs
+import sharded_runs
 import worker
 from runs import ROWS, assert_same_bytes
-from spread_runs import mesh
+from sharded_runs import mesh
 
 import hessboost_jax as hb
 
@@ -24,17 +24,17 @@ MAIN = ["binary", "multiclass", "ranking"]
 @pytest.mark.parametrize("devices", [1, 2, 3, 4, 8])
 @pytest.mark.parametrize("name", MAIN)
 def test_any_number_of_devices(name, devices):
-    assert spread_runs.check(name, mesh(devices, explicit=devices in (2, 3))).stopped
+    assert sharded_runs.check(name, mesh(devices, explicit=devices in (2, 3))).stopped
 
 
 @pytest.mark.parametrize("name", [name for name in runs.RUNS if name not in MAIN])
 def test_every_other_run(name):
-    spread_runs.check(name, mesh(2, 2))
+    sharded_runs.check(name, mesh(2, 2))
 
 
 @pytest.mark.parametrize("name", MAIN)
 def test_two_processes(name):
-    model, curve = spread_runs.expected(name)
+    model, curve = sharded_runs.expected(name)
     expected = model, curve, runs.datasets(name)[0].fingerprint, hb.predict(model, runs.arrays(name)[0], raw=True)
     assert worker.run_pair(f"train {name}")[f"train {name}"] == [worker.digest(expected)] * 2
 
@@ -66,7 +66,7 @@ def test_a_sweep_over_two_processes():
 
 
 def test_the_example():
-    path = pathlib.Path(__file__).parents[1] / "examples" / "two_processes.py"
+    path = paths.ROOT / "examples" / "two_processes.py"
     output = subprocess.run([sys.executable, path], stdout=subprocess.PIPE, text=True, check=True, timeout=900).stdout
     first, second = re.findall(r"rows: (.*?leaves \w{12})", output)  # Gloo prints here too, in the middle of lines.
     assert first == second

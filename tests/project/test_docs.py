@@ -1,13 +1,13 @@
 """The manual's examples run, and its API page lists every public name."""
 
 import re
-from pathlib import Path
 
+import paths
 import pytest
 
 import hessboost_jax as hb
 
-DOCS = Path(__file__).parent.parent / "docs"
+DOCS = paths.ROOT / "docs"
 EXAMPLES = {
     page.stem: blocks
     for page in sorted(DOCS.glob("*.md"))

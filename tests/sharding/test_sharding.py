@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import runs
-import spread_runs
+import sharded_runs
 from jax.sharding import NamedSharding, PartitionSpec
 from runs import ROWS, assert_same_bytes
-from spread_runs import mesh
+from sharded_runs import mesh
 
 import hessboost_jax as hb
 from hessboost_jax._boosting import data_parallel
@@ -26,7 +26,7 @@ from hessboost_jax._sharding.sharded import into_slots
 
 
 def test_multiclass_with_sampling_and_early_stopping_on_eight_devices():
-    assert spread_runs.check("multiclass", mesh(8)).stopped
+    assert sharded_runs.check("multiclass", mesh(8)).stopped
 
 
 @pytest.mark.slow
@@ -111,7 +111,7 @@ def test_the_step_lowers_for_cuda_and_exchanges_the_same_integers_for_any_number
 @pytest.mark.parametrize("name", ["binary", "multiclass", "ranking", "l1-goss"])
 def test_a_mesh_of_one_gpu(name):
     assert jax.devices()[0].platform == "gpu"
-    spread_runs.check(name, jax.make_mesh((1,), ("rows",)))
+    sharded_runs.check(name, jax.make_mesh((1,), ("rows",)))
 
 
 def on_mesh(function, data, devices, margin):

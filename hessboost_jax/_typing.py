@@ -1,0 +1,42 @@
+"""The types of the public functions' arguments. Optional packages are described by protocols, and never imported."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+import jax
+import numpy as np
+
+
+class SupportsArray(Protocol):
+    """What NumPy can read: an array of any library, or a column of a frame."""
+
+    def __array__(self) -> np.ndarray: ...
+
+
+class Frame(Protocol):
+    """A pandas or Polars `DataFrame`, or an Arrow `Table`."""
+
+    @property
+    def columns(self) -> Any: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+class SparseMatrix(Protocol):
+    """A sparse matrix or array of SciPy."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    def tocsr(self) -> Any: ...
+
+
+ArrayLike: TypeAlias = jax.Array | np.ndarray | SupportsArray | Sequence[Any]
+"""An array, a column of a frame, or nested lists."""
+Scalar: TypeAlias = float | np.number | np.ndarray | jax.Array
+"""One number, which may be traced."""
+Features: TypeAlias = ArrayLike | Frame | SparseMatrix
+"""`X`: [rows, features]."""
+PyTree: TypeAlias = Any
+"""Arrays in any nesting of containers that JAX knows."""
+PathLike: TypeAlias = str | os.PathLike[str]
