@@ -12,6 +12,6 @@ def require(module: str, extra: str) -> ModuleType:
         if error.name is None or not f"{module}.".startswith(f"{error.name}."):
             raise
         raise ModuleNotFoundError(
-            f"This needs {module}, which is not installed. In your clone of hessboost_jax, run: pip install '.[{extra}]'",
+            f"This needs {module}, which is not installed. In the clone of hessboost_jax: pip install '.[{extra}]'",
             name=error.name,
         ) from None

@@ -1,6 +1,7 @@
 """The choice of feature in XLA."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +46,7 @@ def best_feature(
 ) -> SplitInfo:
     """See the package."""
 
-    def member(sample: FeatureSample, nodes: Array, *by_node: Array | None) -> SplitInfo:
+    def member(sample: FeatureSample, nodes: Array, *by_node: Any) -> SplitInfo:
         return jax.vmap(jax.vmap(functools.partial(_for_node, sampler, sample)))(Nodes.of(nodes), *by_node)
 
     return over_members(member)(sample, nodes[:, : gains.shape[1]], gains, cuts, allowed)

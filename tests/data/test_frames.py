@@ -274,7 +274,7 @@ def test_bad_frames_are_refused(x, options, error, message):
 
 def test_a_missing_narwhals_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "narwhals.stable.v2", None)
-    with pytest.raises(ModuleNotFoundError, match=r"hessboost-jax\[frames\]"):
+    with pytest.raises(ModuleNotFoundError, match=r"pip install .\.\[frames\]"):
         hb.fit_bins(FRAME)
 
 

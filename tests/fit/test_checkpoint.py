@@ -489,6 +489,6 @@ def test_bad_folders_and_intervals(folder, rounds_asked, monkeypatch):
         with pytest.raises(ValueError, match=f"{name} must"):
             hb.Checkpoint(folder, **{name: 0})
     monkeypatch.setitem(sys.modules, "orbax.checkpoint", None)
-    with pytest.raises(ModuleNotFoundError, match=r"hessboost-jax\[checkpoint\]"):
+    with pytest.raises(ModuleNotFoundError, match=r"pip install .\.\[checkpoint\]"):
         fit(folder)
     assert rounds_asked == []

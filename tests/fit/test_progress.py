@@ -58,7 +58,7 @@ def test_without_tqdm_only_asking_for_a_bar_fails(monkeypatch):
     monkeypatch.setitem(sys.modules, "tqdm", None)
     with contextlib.redirect_stderr(Terminal()):
         assert fit()[0].num_rounds == 6
-    with pytest.raises(ModuleNotFoundError, match=r"hessboost-jax\[progress\]"):
+    with pytest.raises(ModuleNotFoundError, match=r"pip install .\.\[progress\]"):
         fit(progress=True)
     with pytest.raises(TypeError, match="progress must be True or False"):
         fit(progress="no")

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import runs
-import test_forest
 
 import hessboost_jax as hb
 from hessboost_jax._numerics import keys, sums
+from hessboost_jax._objectives.links import OutputSpec
 from pallas_kernels.forest import cpu as forest
 from pallas_kernels.packing import Packing
 from pallas_kernels.routing import Splits, Wave, make_rule
@@ -170,11 +170,11 @@ def test_the_walk_of_any_range_of_rounds(monkeypatch, categorical, options):
     monkeypatch.setattr(forest, "_FEWEST_WALKS", 0)
     x = runs.table(1000, 0)[0]
     bins = hb.fit_bins(x[:300], categorical=categorical)
-    model = forests.random_model(bins, rounds=7, head=test_forest.THREE, **options)
+    model = forests.random_model(bins, rounds=7, head=OutputSpec("regression", 3, False), **options)
     predict = jax.jit(lambda x, ends: hb.predict(model, x, rounds=ends)).lower(x[:333], (0, 7)).compile()
     assert max(copied_in_loops(predict.as_text()), default=0) <= 1024
     for ends in ((0, 7), (2, 6), (1, 2), (3, 3)):
-        np.testing.assert_array_equal(predict(x[:333], ends), test_forest.walk(model, x[:333], *ends))
+        np.testing.assert_array_equal(predict(x[:333], ends), forests.walk(model, x[:333], *ends))
 
 
 @pytest.mark.parametrize(("size", "shape"), [(255, (1, 3)), (256, (22_001, 3)), (1, (22_001, 1))])

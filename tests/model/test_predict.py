@@ -7,33 +7,13 @@ import jax
 import numpy as np
 import pytest
 import runs
+from forests import walk
 
 import hessboost_jax as hb
 from hessboost_jax._model import blocks
-from hessboost_jax._numerics.keys import from_keys
 from hessboost_jax._objectives.links import OutputSpec
 
 THREE = OutputSpec("regression", 3, False)
-
-
-def walk(model, x, start, stop):
-    trees, leaves, levels = jax.device_get((model.trees, model.leaves, model.levels))
-    total = np.tile(np.asarray(model.base).view(np.float32) * (start == 0), (len(x), 1))
-    for number in range(start, stop):
-        for tree in range(leaves.shape[1]):
-            at = number, tree
-            node = np.full(len(x), 0 if trees.depth[at] else -1)
-            for split in range(trees.num_leaves[at] - 1):
-                feature = trees.feature[at][split]
-                left = x[:, feature] <= from_keys(trees.threshold[at][split])
-                if feature in model.schema.categorical:
-                    bits = np.unpackbits(trees.categories[at][split].view(np.uint8), bitorder="little").astype(bool)
-                    known = from_keys(levels[model.schema.categorical.index(feature)])
-                    left = np.isin(x[:, feature], known[bits[1:] != bits[0]]) != bits[0]
-                left = np.where(np.isnan(x[:, feature]), trees.missing_left[at][split], left)
-                node = np.where(node == split, np.where(left, trees.left[at][split], trees.right[at][split]), node)
-            total[:, tree * leaves.shape[3] : (tree + 1) * leaves.shape[3]] += leaves[at][~node]
-    return total.reshape(model.head.shape(len(x)))
 
 
 @pytest.mark.parametrize(

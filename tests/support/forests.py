@@ -65,3 +65,24 @@ def walks_are_sound(model):
     for at in np.ndindex(int(model.num_rounds), trees.depth.shape[1]):
         leaves, depths = zip(*reach(at, 0 if trees.num_leaves[at] > 1 else -1, 0), strict=True)
         assert sorted(leaves) == list(range(trees.num_leaves[at])) and max(depths) == trees.depth[at]
+
+
+def walk(model, x, start, stop):
+    """The sum of these rounds, by a walk in NumPy."""
+    trees, leaves, levels = jax.device_get((model.trees, model.leaves, model.levels))
+    total = np.tile(np.asarray(model.base).view(np.float32) * (start == 0), (len(x), 1))
+    for number in range(start, stop):
+        for tree in range(leaves.shape[1]):
+            at = number, tree
+            node = np.full(len(x), 0 if trees.depth[at] else -1)
+            for split in range(trees.num_leaves[at] - 1):
+                feature = trees.feature[at][split]
+                left = x[:, feature] <= keys.from_keys(trees.threshold[at][split])
+                if feature in model.schema.categorical:
+                    bits = np.unpackbits(trees.categories[at][split].view(np.uint8), bitorder="little").astype(bool)
+                    known = keys.from_keys(levels[model.schema.categorical.index(feature)])
+                    left = np.isin(x[:, feature], known[bits[1:] != bits[0]]) != bits[0]
+                left = np.where(np.isnan(x[:, feature]), trees.missing_left[at][split], left)
+                node = np.where(node == split, np.where(left, trees.left[at][split], trees.right[at][split]), node)
+            total[:, tree * leaves.shape[3] : (tree + 1) * leaves.shape[3]] += leaves[at][~node]
+    return total.reshape(model.head.shape(len(x)))
