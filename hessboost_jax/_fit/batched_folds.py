@@ -50,26 +50,34 @@ class Outcome(NamedTuple):
     coarseness: Array
 
 
-@functools.partial(jax.jit, static_argnames=("folds", "num_rounds", "metrics", "in_turn"))
+class _Carry(NamedTuple):
+    """`states` has a leading axis of runs: the first member's folds, then the second's, and so on."""
+
+    iteration: Array
+    states: State
+    outcome: Outcome
+
+
+@functools.partial(jax.jit, static_argnames=("folds", "num_rounds", "metrics", "sequential"))
 def run_batch(
     key: Array,
     config: Config,
     data: Dataset,
     fold: Array,
     hypers: Hyper,
-    wanted: Array,
+    enabled: Array,
     tables: dict[str, Any],
     patience: Array,
     *,
     folds: int,
     num_rounds: int,
     metrics: Any,
-    in_turn: bool,
+    sequential: bool,
 ) -> Outcome:
-    """Runs the members of `hypers` that are `wanted`. With `in_turn`, one fold takes its step at a time."""
-    task, members = resolve_objective(config, data), len(wanted)
-    scorers, numbers = resolve_metrics(metrics, task, config, data), jnp.arange(folds, dtype=jnp.int32)
-    over_runs = functools.partial(over_members, in_turn=in_turn)
+    """Runs the members of `hypers` that are `enabled`. With `sequential`, one fold takes its step at a time."""
+    objective, members = resolve_objective(config, data), len(enabled)
+    scorers, numbers = resolve_metrics(metrics, objective, config, data), jnp.arange(folds, dtype=jnp.int32)
+    over_runs = functools.partial(over_members, in_turn=sequential)
 
     def rows_of(number: Array, held_out: bool) -> Dataset:
         return data.replace(weight=jnp.where((fold == number) == held_out, data.row_weights, 0))
@@ -83,31 +91,36 @@ def run_batch(
     def by_member(tree: Any) -> Any:
         return jax.tree.map(lambda x: x.reshape(members, folds, *x.shape[1:]), tree)
 
-    def step(turn: Array, state: State, number: Array, hyper: Hyper, running: Array) -> tuple[State, Array, Array]:
-        now = schedules.at_turn(hyper, tables, turn)
-        state, info = boost(state, rows_of(number, False), now, task, running)
+    def step(iteration: Array, state: State, number: Array, hyper: Hyper, running: Array) -> tuple[State, Array, Array]:
+        now = schedules.at_turn(hyper, tables, iteration)
+        state, info = boost(state, rows_of(number, False), now, objective, running)
         scores = [value for *_, value in validation.scores_of(state, rows_of(number, True), state.sums, now, metrics)]
-        added = state.round > turn
+        added = state.round > iteration
         return state, jnp.where(added, jnp.stack(scores), np.float32("nan")), jnp.where(added, info.coarseness, 0)
 
-    def update_best(turn: Array, old: Outcome, sums: Array, status: Array, scores: Array, coarseness: Array) -> Outcome:
+    def update_best(
+        iteration: Array, old: Outcome, sums: Array, status: Array, scores: Array, coarseness: Array
+    ) -> Outcome:
         mean = floats.div(portable.sum(scores[:, 0]), folds)
         loss = -mean if scorers[0].higher_is_better else mean
+        # Out-of-fold sums: each row's from the one run that did not train on it.
         held_out = jnp.take_along_axis(sums, fold[None, None], 0, mode="promise_in_bounds")[0]
-        best = select(loss < old.loss, (loss, turn + 1, held_out), old[:3])
-        curves = set_on_last_axis(old.curves, scores, turn)
+        best = select(loss < old.loss, (loss, iteration + 1, held_out), (old.loss, old.rounds, old.predictions))
+        curves = set_on_last_axis(old.curves, scores, iteration)
         return Outcome(*best, curves, status, jnp.maximum(old.coarseness, coarseness.max()))
 
-    def running(turn: Array, outcome: Outcome) -> Array:
-        return wanted & (turn < num_rounds) & (turn - outcome.rounds < patience) & (outcome.status == 0).all(1)
+    def running(iteration: Array, outcome: Outcome) -> Array:
+        return (
+            enabled & (iteration < num_rounds) & (iteration - outcome.rounds < patience) & (outcome.status == 0).all(1)
+        )
 
-    def advance(carry: tuple[Array, State, Outcome]) -> tuple[Array, State, Outcome]:
-        turn, states, outcome = carry
-        states, scores, coarseness = over_runs(functools.partial(step, turn))(
-            states, for_each_member(numbers), *for_each_fold((hypers, running(turn, outcome)))
+    def advance(carry: _Carry) -> _Carry:
+        iteration, states, outcome = carry
+        states, scores, coarseness = over_runs(functools.partial(step, iteration))(
+            states, for_each_member(numbers), *for_each_fold((hypers, running(iteration, outcome)))
         )
         news = by_member((states.sums, states.status, scores, coarseness))
-        return turn + 1, states, jax.vmap(functools.partial(update_best, turn))(outcome, *news)
+        return _Carry(iteration + 1, states, jax.vmap(functools.partial(update_best, iteration))(outcome, *news))
 
     states = over_runs(lambda number: init(key, config, rows_of(number, False), num_rounds))(numbers)
     outcome = Outcome(
@@ -118,12 +131,12 @@ def run_batch(
         status=lax.broadcast(states.status, (members,)),
         coarseness=jnp.zeros(members, jnp.float32),
     )
-    carry = (jnp.int32(0), for_each_member(states), outcome)
-    outcome = lax.while_loop(lambda carry: running(carry[0], carry[2]).any(), advance, carry)[2]
+    carry = _Carry(jnp.int32(0), for_each_member(states), outcome)
+    outcome = lax.while_loop(lambda carry: running(carry.iteration, carry.outcome).any(), advance, carry).outcome
 
     def finish(sums: Array, rounds: Array) -> Array:
         by_fold = traversal.finish_sums(states.model, jnp.broadcast_to(sums, states.sums.shape), rounds)
         margin = jnp.take_along_axis(by_fold, fold[None, None], 0, mode="promise_in_bounds")[0]
-        return task.head.apply_link(with_offset(task.head, task.head.by_row(margin), data))
+        return objective.head.apply_link(with_offset(objective.head, objective.head.by_row(margin), data))
 
     return outcome._replace(predictions=jax.vmap(finish)(outcome.predictions, outcome.rounds))

@@ -1,4 +1,4 @@
-"""Saving a run, and going on with it.
+"""Saving a run, and resuming it.
 
 The names of the arrays and fields are the format. They are spelt out so that a change to `State` cannot change it.
 """
@@ -26,6 +26,7 @@ from hessboost_jax._settings import checks
 from hessboost_jax._settings.hyper import RANGES, Hyper
 from hessboost_jax._sharding.placement import to_slots, to_whole
 from hessboost_jax._sharding.processes import ProcessGroup, digest
+from hessboost_jax._typing import PathLike
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Checkpoint:
         keep: How many checkpoints stay. With 1 there is none to fall back on.
     """
 
-    folder: str | os.PathLike[str]
+    folder: PathLike
     _: dataclasses.KW_ONLY
     every: int | None = None
     seconds: float | None = 60.0
@@ -59,29 +60,48 @@ class Checkpoint:
 
         It raises if the state has failed, or if the folder holds another run. On a mesh of several processes, all
         make the call and the first writes.
+
+        Examples:
+            >>> import os
+            >>> hb.Checkpoint("run").save(state, data, hb.Hyper())
+            >>> os.listdir("run")
+            ['checkpoint-000001']
         """
-        team = _checked_team("save", state, data, hyper)
+        processes = _checked_processes("save", state, data, hyper)
         check(state)
         refuse_edited_model(state)
         snapshot = pack(state, identity.of_state(state, data, hyper))
-        with team.checking():
-            if team.rank == 0:
+        with processes.checking():
+            if processes.rank == 0:
                 store(self, snapshot)
 
     def restore(self, state: State, data: Dataset, hyper: Hyper) -> State:
-        """The newest whole checkpoint, or `state` itself if there is none.
+        """Reads the newest whole checkpoint. It raises if that is of other data or settings.
 
         Args:
             state: From the same call of `init` as the saved run's, though `max_rounds` and the devices may differ.
             data: As given to `save`.
             hyper: As given to `save`.
+
+        Returns:
+            The saved state, with the capacity and the devices of `state`; or `state` itself if there is no checkpoint.
+
+        Examples:
+            >>> checkpoint, hyper = hb.Checkpoint("run"), hb.Hyper()
+            >>> checkpoint.restore(state, data, hyper) is state
+            True
+            >>> checkpoint.save(hb.train_step(state, data, hyper)[0], data, hyper)
+            >>> int(checkpoint.restore(state, data, hyper).round)
+            1
         """
-        team = _checked_team("restore", state, data, hyper)
+        processes = _checked_processes("restore", state, data, hyper)
         record = identity.of_state(state, data, hyper)
-        with team.checking():
+        with processes.checking():
             snapshot = fetch(self, record)
-        if team.joint:
-            found = team.gather(None if snapshot is None else digest(snapshot.model.num_rounds, snapshot.model.leaves))
+        if processes.joint:
+            found = processes.gather(
+                None if snapshot is None else digest(snapshot.model.num_rounds, snapshot.model.leaves)
+            )
             if len(set(found)) > 1:
                 raise ValueError(
                     f"The processes found different checkpoints in {self.folder}; all need one shared folder."
@@ -89,7 +109,7 @@ class Checkpoint:
         return state if snapshot is None else unpack(self, snapshot, state)
 
 
-def as_checkpoint(checkpoint: Any) -> Checkpoint | None:
+def as_checkpoint(checkpoint: PathLike | Checkpoint | None) -> Checkpoint | None:
     """`fit`'s argument as a `Checkpoint`, or None. Without Orbax it raises, before any work is done."""
     if checkpoint is None:
         return None
@@ -136,7 +156,7 @@ def _newest(checkpoint: Checkpoint, record: identity.Record, warn: bool) -> tupl
     return snapshots.newest(folder_of(checkpoint), warn=warn, check=refuse_another_run)
 
 
-def _checked_team(action: str, state: State, data: Dataset, hyper: Hyper) -> ProcessGroup:
+def _checked_processes(action: str, state: State, data: Dataset, hyper: Hyper) -> ProcessGroup:
     """The processes that take part, once the arguments are those of one run."""
     if is_traced(state, data, hyper):
         raise TypeError(f"Checkpoint.{action} works on the host; call it outside jit, vmap and scan.")
@@ -147,12 +167,14 @@ def _checked_team(action: str, state: State, data: Dataset, hyper: Hyper) -> Pro
             "jax.tree.map(lambda array: array[i], jax.device_get((states, hypers))) takes one."
         )
     checks.instance("state", state, State)
-    team = ProcessGroup(f"Checkpoint.{action}", state.placement is not None and state.placement.mesh.is_multi_process)
-    with team.checking():
+    processes = ProcessGroup(
+        f"Checkpoint.{action}", state.placement is not None and state.placement.mesh.is_multi_process
+    )
+    with processes.checking():
         check_step(state, data, hyper)
         if int(state.fingerprint) != int(data.fingerprint):
             raise ValueError("state was made for other rows than those of data.")
-    return team
+    return processes
 
 
 def pack(state: State, record: identity.Record) -> Snapshot:

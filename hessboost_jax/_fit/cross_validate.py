@@ -1,33 +1,32 @@
 """Cross-validation of many settings in one call."""
 
-import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
 from hessboost_jax._boosting import schedules
-from hessboost_jax._boosting.loop import check_patience
 from hessboost_jax._boosting.start import MAX_ROUNDS
-from hessboost_jax._boosting.status import describe, refuse_conflicts
-from hessboost_jax._data.bins import SAMPLE_SIZE, fit_bins
-from hessboost_jax._data.dataset import Dataset, dataset
-from hessboost_jax._data.inputs import read_features
+from hessboost_jax._boosting.status import describe
+from hessboost_jax._data.bins import SAMPLE_SIZE
+from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._fit.batched_folds import Outcome, run_batch
 from hessboost_jax._fit.cv_result import CrossValidation
-from hessboost_jax._fit.diagnostics import warn_if_loss_stalls
-from hessboost_jax._fit.fit import refuse_alike_trees, with_classes, with_flat_labels
+from hessboost_jax._fit.diagnostics import warn_if_coarse
 from hessboost_jax._fit.folds import assign_folds
-from hessboost_jax._fit.host_loop import warn_if_coarse
+from hessboost_jax._fit.prepare import prepare
+from hessboost_jax._fit.run import Labels, Metrics, Schedules
 from hessboost_jax._numerics.pytrees import is_traced
-from hessboost_jax._objectives.metrics import Scorer, normalise_metrics, resolve_metrics
-from hessboost_jax._objectives.resolve import check_labels, resolve_objective
+from hessboost_jax._objectives.metrics import Scorer, resolve_metrics
+from hessboost_jax._objectives.resolve import resolve_objective
 from hessboost_jax._objectives.task import ResolvedObjective
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.grid import members_of, stack_members
 from hessboost_jax._settings.hyper import Hyper
+from hessboost_jax._typing import ArrayLike, Features
+from hessboost_jax._warnings import warn
 
 _HOST_BYTES = 1 << 30
 """The memory for one batch on a device that does not report its own."""
@@ -36,25 +35,25 @@ _FAILURES_NAMED = 8
 
 
 def cross_validate(
-    X: Any,
-    y: Any,
+    X: Features,
+    y: Labels,
     config: Config | None = None,
     hypers: Hyper | Sequence[Hyper] | None = None,
     *,
     num_rounds: int = 100,
-    folds: Any = 5,
-    split: str | None = None,
-    weight: Any = None,
-    group: Any = None,
-    offset: Any = None,
+    folds: int | np.integer | ArrayLike = 5,
+    split: Literal["plain", "stratified", "group"] | None = None,
+    weight: ArrayLike | None = None,
+    group: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
     categorical: Sequence[int | str] | None = None,
     max_bins: int = 255,
     sample_size: int = SAMPLE_SIZE,
     missing: float | None = None,
     seed: int = 0,
-    metrics: Any = None,
+    metrics: Metrics | None = None,
     patience: int | None = None,
-    schedule: Any = None,
+    schedule: Schedules | None = None,
     batch_size: int | None = None,
 ) -> CrossValidation:
     """Trains every member of `hypers` on every fold, and scores it on the held-out rows after each round.
@@ -73,44 +72,55 @@ def cross_validate(
         patience: A member stops once the mean of the first metric over its folds has not improved for so many rounds.
         batch_size: The most runs, members times folds, that take a step together. By default it follows from the
             device's free memory. It changes no result.
+
+    Returns:
+        A `CrossValidation`, with each member's curves, best round, score and out-of-fold predictions, and the best
+        member.
+
+    Examples:
+        >>> hypers = hb.grid(hb.Hyper(), learning_rate=[0.01, 0.3])
+        >>> result = hb.cross_validate(X, y, hypers=hypers, num_rounds=10, folds=2)
+        >>> result.best_hyper.learning_rate, result.best_rounds
+        (0.3, 10)
+        >>> result.curves["rmse"].shape  # members, folds, rounds
+        (2, 2, 10)
     """
-    config = Config() if config is None else config
-    checks.instance("config", config, Config)
     if is_traced(X, y, hypers, folds, weight, offset, seed, patience):
         raise TypeError("cross_validate runs on the host, so it cannot be traced. Use jax.vmap over init and train.")
     members = members_of(Hyper() if hypers is None else hypers)
     num_rounds = checks.whole("num_rounds", num_rounds, 1, MAX_ROUNDS)
     batch_size = None if batch_size is None else checks.whole("batch_size", batch_size, 1)
-    metrics, schedule = normalise_metrics(metrics), schedules.check_schedule(schedule)
-    patience, stacked = check_patience(patience) or num_rounds, stack_members(members)
-    refuse_conflicts(config, stacked)
-    refuse_alike_trees(config, stacked, schedule)
-
-    x = read_features(X)
-    bins = fit_bins(
-        x,
-        max_bins=max_bins,
+    run = prepare(
+        X,
+        y,
+        config,
+        stack_members(members),
+        num_rounds=num_rounds,
         weight=weight,
+        group=group,
+        offset=offset,
         categorical=categorical,
-        seed=seed,
-        missing=missing,
+        max_bins=max_bins,
         sample_size=sample_size,
+        missing=missing,
+        seed=seed,
+        metrics=metrics,
+        patience=patience,
+        schedule=schedule,
+        members=members,
     )
-    data = with_flat_labels(config, dataset(bins, x, y, weight=weight, group=group, offset=offset))
-    config = with_classes(config, data)
-    task = resolve_objective(config, data)
-    check_labels(task, data)
+    config, data, patience = run.config, run.data, run.patience or num_rounds
+    objective = resolve_objective(config, data)
     groups = None if data.queries is None else np.asarray(data.queries.of_row)
     fold = assign_folds(folds, split, data.y, groups, np.asarray(data.row_weights) > 0, seed)
     count = int(fold.max()) + 1
-    scorers = _scorers(metrics, task, config, data, fold)
-    warn_if_loss_stalls(config, members, data, num_rounds, schedule)
+    scorers = _scorers(run.metrics, objective, config, data, fold)
 
-    runs = batch_size or _runs_that_fit(config, data, task.head.outputs, num_rounds, count)
+    runs = batch_size or _runs_that_fit(config, data, objective.head.outputs, num_rounds, count)
     batches = -(-len(members) // max(1, runs // count))
     shared = (jax.random.key(np.uint32(seed)), config, data, jax.device_put(fold))
-    tables, parts = schedules.tabulate(schedule, jax.numpy.int32(0), num_rounds), []
-    static = {"folds": count, "num_rounds": num_rounds, "metrics": metrics, "in_turn": runs < count}
+    tables, parts = schedules.tabulate(run.schedule, jax.numpy.int32(0), num_rounds), []
+    static = {"folds": count, "num_rounds": num_rounds, "metrics": run.metrics, "sequential": runs < count}
     # The last batch is padded to the size of the others, so that one program serves all.
     for numbers in np.arange(len(members) + -len(members) % batches).reshape(batches, -1):
         batch = stack_members([members[min(number, len(members) - 1)] for number in numbers])
@@ -118,7 +128,7 @@ def cross_validate(
     outcome = jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(members)], *parts)
     failures = _failures(outcome, scorers[0].name)
     failed = np.isin(np.arange(len(members)), list(failures))
-    warn_if_coarse(float(outcome.coarseness[~failed].max()), stacklevel=3)
+    warn_if_coarse(float(outcome.coarseness[~failed].max()))
     loss = np.where(failed, np.float32("nan"), outcome.loss)
     outcome.predictions[failed], outcome.rounds[failed] = np.nan, 0
     return CrossValidation(
@@ -135,13 +145,13 @@ def cross_validate(
 
 
 def _scorers(
-    metrics: Any, task: ResolvedObjective, config: Config, data: Dataset, fold: np.ndarray
+    metrics: Any, objective: ResolvedObjective, config: Config, data: Dataset, fold: np.ndarray
 ) -> tuple[Scorer, ...]:
     """The metrics, once each is defined on every fold."""
-    scorers, weight = resolve_metrics(metrics, task, config, data), np.asarray(data.row_weights)
+    scorers, weight = resolve_metrics(metrics, objective, config, data), np.asarray(data.row_weights)
     for number in range(fold.max() + 1):
         try:
-            resolve_metrics(metrics, task, config, data.replace(weight=weight * (fold == number)))
+            resolve_metrics(metrics, objective, config, data.replace(weight=weight * (fold == number)))
         except ValueError as error:
             raise ValueError(f"Fold {number}: {error} Use fewer folds, or split='stratified'.") from None
     return scorers
@@ -155,7 +165,7 @@ def _runs_that_fit(config: Config, data: Dataset, outputs: int, num_rounds: int,
     device = next(iter(data.words.devices()))
     memory = device.memory_stats() or {}
     free = (memory["bytes_limit"] - memory.get("bytes_in_use", 0)) // 2 if "bytes_limit" in memory else _HOST_BYTES
-    # The CPU grows trees in turn, so a larger batch would only keep stopped members waiting.
+    # The CPU grows trees one after another, so a larger batch would only keep stopped members waiting.
     return max(1, min(free // per_run, folds if device.platform == "cpu" else _MOST_RUNS))
 
 
@@ -173,5 +183,5 @@ def _failures(outcome: Outcome, metric: str) -> dict[int, str]:
     if len(failures) == len(outcome.loss):
         raise ValueError(message)
     if failures:
-        warnings.warn(message, stacklevel=3)
+        warn(message)
     return failures

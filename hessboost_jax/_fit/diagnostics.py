@@ -1,4 +1,4 @@
-"""Warnings, on the host, of a run that is valid but would learn little or nothing."""
+"""Warnings, on the host, of a run that is valid but would learn little, nothing, or less accurately than it could."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from hessboost_jax._boosting import schedules
+from hessboost_jax._data import row_arrays
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._numerics import hashing
 from hessboost_jax._objectives.resolve import resolve_objective
@@ -21,6 +22,34 @@ from hessboost_jax._warnings import warn
 
 _MANY_DELTAS = 10
 """Residuals under so many times `huber_delta` are of its scale. A run that cannot close them is only short."""
+_IN_LABEL_UNITS = ("regression", "regression_l1", "huber", "quantile")
+"""Objectives whose margins are as large as their labels."""
+_LEAST_SPREAD = 2.0**-15
+"""A range of labels of this share of their size spans about 400 float32 values."""
+_TOO_COARSE = 0.5
+
+
+def warn_if_labels_blur(config: Config, data: Dataset, y: Any) -> None:
+    """Warns if float32 is too coarse for the labels. `y` is the caller's, as those of `data` are rounded already."""
+    if config.objective not in _IN_LABEL_UNITS or not isinstance(data.y, jax.Array):
+        return
+    counted = row_arrays.counted(data.weight)
+    labels = np.asarray(row_arrays.plain("y", y), np.float64)[slice(None) if counted is None else counted]
+    spread = np.ptp(labels, 0)
+    if np.any((spread > 0) & (spread < _LEAST_SPREAD * np.abs(labels).max(0))):
+        warn(
+            "The labels vary so little beside their size that float32 margins lose most of the variation. Subtract "
+            "their mean before training, and add it to the predictions."
+        )
+
+
+def warn_if_coarse(coarseness: float) -> None:
+    """Warns, once a run has ended, if its highest `Info.coarseness` cost accuracy."""
+    if coarseness > _TOO_COARSE:
+        warn(
+            f"A few very large gradients made the integer grain too coarse for {coarseness:.0%} of the data, which "
+            "costs accuracy. Check the labels and weights for outliers, or set Config(precision='exact')."
+        )
 
 
 def warn_if_loss_stalls(
@@ -35,7 +64,7 @@ def warn_if_loss_stalls(
 ) -> None:
     """Warns if the loss cannot take the margins to the labels with any of `hypers`. The labels have been checked.
 
-    `margin` and `first_round` are the raw predictions and the rounds of a model that the run goes on from.
+    `margin` and `first_round` are the raw predictions and the rounds of a warm start's model.
     """
     if not num_rounds:
         return
@@ -46,7 +75,7 @@ def warn_if_loss_stalls(
         _warn_if_no_pairs(data)
     elif isinstance(config.objective, Objective):
         values = tables()
-        ends = (schedules.at_turn(hyper, values, jnp.int32(turn)) for hyper in hypers for turn in (num_rounds - 1, 0))
+        ends = (schedules.at_turn(hyper, values, jnp.int32(at)) for hyper in hypers for at in (num_rounds - 1, 0))
         if all(_has_no_slope(config, hyper, data, margin) for hyper in ends):
             warn(
                 "The objective's gradients are zero in every row, so the trees will learn nothing. A loss sees one row "
@@ -111,12 +140,12 @@ def _has_no_slope(config: Config, hyper: Hyper, data: Dataset, margin: Array | N
 @functools.partial(jax.jit, static_argnums=0)
 def _any_gradient(config: Config, hyper: Hyper, data: Dataset, margin: Array | None, jitter: float) -> Array:
     """Whether a row that counts has a gradient, once the starting margins are moved at random by `jitter`."""
-    task = resolve_objective(config, data)
-    shape = task.head.shape(data.num_rows)
+    objective = resolve_objective(config, data)
+    shape = objective.head.shape(data.num_rows)
     if margin is None:
-        start = task.start(data) if config.boost_from_average else jnp.zeros(task.head.outputs, jnp.float32)
-        margin = jnp.broadcast_to(start.reshape(task.head.shape(1)), shape)
-    margin = with_offset(task.head, margin, data)
+        start = objective.start(data) if config.boost_from_average else jnp.zeros(objective.head.outputs, jnp.float32)
+        margin = jnp.broadcast_to(start.reshape(objective.head.shape(1)), shape)
+    margin = with_offset(objective.head, margin, data)
     noise = hashing.uniform(hashing.draw(jnp.uint32(0), jnp.arange(margin.size, dtype=jnp.int32))).reshape(shape)
-    grad, _ = task.gradients(margin + jitter * (noise - 0.5) * (1 + jnp.abs(margin)), data, on_device(hyper)[0])
-    return jnp.any((task.head.by_output(grad) != 0) & (data.row_weights > 0)[None])
+    grad, _ = objective.gradients(margin + jitter * (noise - 0.5) * (1 + jnp.abs(margin)), data, on_device(hyper)[0])
+    return jnp.any((objective.head.by_output(grad) != 0) & (data.row_weights > 0)[None])

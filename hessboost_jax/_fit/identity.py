@@ -46,9 +46,9 @@ def of_state(state: State, data: Dataset, hyper: Hyper) -> Record:
 
 def of_fit(sets: Mapping[str, Dataset], settings: Mapping[str, Any]) -> Record:
     """What `fit` adds."""
-    entries = {name: _plain(value) for name, value in settings.items()} | {"valid": [str(name) for name in sets]}
+    entries = {name: _as_json(value) for name, value in settings.items()} | {"valid": [str(name) for name in sets]}
     for name, rows in sets.items():
-        entries |= {f"{column} of valid[{name!r}]": value for column, value in _rows(rows).items()}
+        entries |= {f"{array} of valid[{name!r}]": value for array, value in _rows(rows).items()}
     return {"fit": entries}
 
 
@@ -80,7 +80,7 @@ def _phrase(name: str, before: Any, after: Any) -> str:
 
 def _config(config: Config) -> dict[str, Any]:
     """Every backend gives the same bits, so a run may change it."""
-    return {name: value for name, value in _plain(config).items() if name != "backend"}
+    return {name: value for name, value in _as_json(config).items() if name != "backend"}
 
 
 def _hyper(hyper: Hyper) -> dict[str, Any]:
@@ -92,25 +92,25 @@ def _hyper(hyper: Hyper) -> dict[str, Any]:
 
 def _rows(data: Dataset) -> dict[str, Any]:
     rows = stored(data)
-    columns = {"y": rows.y, "weight": rows.weight if is_weighted(rows) else None, "offset": rows.offset}
-    columns["group"] = None if rows.queries is None else query_ids(rows)
+    arrays = {"y": rows.y, "weight": rows.weight if is_weighted(rows) else None, "offset": rows.offset}
+    arrays["group"] = None if rows.queries is None else query_ids(rows)
     if isinstance(data, Sharded):
-        columns = to_whole(data.placement, columns)
+        arrays = to_whole(data.placement, arrays)
     entries = {"the number of rows": data.num_rows, "X": _digest(data.fingerprint)}
-    return entries | {name: _digest(column) for name, column in columns.items()}
+    return entries | {name: _digest(array) for name, array in arrays.items()}
 
 
-def _plain(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     """A setting as JSON. A function is known by its name and the values that it carries."""
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_as_json(item) for item in value]
     if callable(value):
         settings = sorted(functions.settings_of(value).items())
         # As text, in which NaN equals itself.
-        arguments = ", ".join(f"{name}={_plain(item)!r}" for name, item in settings)
+        arguments = ", ".join(f"{name}={_as_json(item)!r}" for name, item in settings)
         return functions.name_of(value) + (f"({arguments})" if settings else "")
     if dataclasses.is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {field.name: _as_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, np.generic | np.ndarray | jax.Array):
         return np.asarray(value).item() if value.size == 1 else _digest(value)
     return value

@@ -15,7 +15,7 @@ class Interrupted(KeyboardInterrupt):
     """What Ctrl-C raises once `fit` has begun its rounds.
 
     Attributes:
-        model: Every round so far, even with `patience`. `fit(..., model=model)` goes on from it.
+        model: Every round so far, even with `patience`. `fit(..., model=model)` continues training it.
         history: As `fit` returns it, for the rounds that this call has run.
     """
 

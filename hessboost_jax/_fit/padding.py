@@ -7,8 +7,7 @@
 """
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,25 +18,15 @@ from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._data.layout import Layout
 from hessboost_jax._data.queries import Queries
 from hessboost_jax._data.schema import Schema
+from hessboost_jax._fit.run import Run
 from hessboost_jax._model.model import Model
 from hessboost_jax._numerics import keys
-from hessboost_jax._settings.config import Config
-from hessboost_jax._settings.hyper import Hyper
 from pallas_kernels.packing import WINDOW
 
 _TOY_ROWS = 512
 _LEAST_LEAVES = 31
 _COARSE_UP_TO = 1 << 13
 _FEATURE_SHARES = ("colsample_bytree", "colsample_bylevel", "colsample_bynode")
-
-
-class Run(NamedTuple):
-    """What `init` and `train` take, for a run that starts from no model. `sets` are the validation sets."""
-
-    config: Config
-    hyper: Hyper
-    data: Dataset
-    sets: dict[str, Dataset]
 
 
 def bucket(count: int, least: int) -> int:
@@ -47,19 +36,22 @@ def bucket(count: int, least: int) -> int:
     return count + -count % (1 << (count.bit_length() - 5))
 
 
-def pad(run: Run, metrics: Any = None, schedule: Mapping[str, Any] | None = None) -> Run:
+def pad(run: Run) -> Run:
     """`run` in common shapes, as far as that is sure to give the same model and history. `unpad` takes its model."""
-    config, hyper, data, sets = run
+    config, hyper, data = run.config, run.hyper, run.data
+    # A warm start matches its model to the bins by the schema, which padding strips.
+    if run.model is not None:
+        return run
     # A user's own functions may read rows of weight 0, or hold arrays with an entry for each row.
-    if not isinstance(config.objective, str) or not all(isinstance(metric, str) for metric in metrics or ()):
+    if not isinstance(config.objective, str) or not all(isinstance(metric, str) for metric in run.metrics or ()):
         return run
     # Without weights, packed precision may count rows in place of rounding their Hessians.
     if config.precision == "packed" and data.weight is None:
         return run
-    scheduled, features = set(schedule or ()), data.bins.layout.num_features
+    scheduled, features = set(run.schedule), data.bins.layout.num_features
     sampled = any(name in scheduled or getattr(hyper, name) != 1 for name in _FEATURE_SHARES)
-    listed = config.monotone_constraints is not None or config.interaction_constraints is not None
-    if data.num_rows <= _TOY_ROWS and not (sampled or listed or data.bins.layout.packing.wide):
+    constrained = config.monotone_constraints is not None or config.interaction_constraints is not None
+    if data.num_rows <= _TOY_ROWS and not (sampled or constrained or data.bins.layout.packing.wide):
         features = data.bins.layout.packing.narrow_windows  # Rows and histograms have room for these anyway.
     if config.growth == "leafwise" and not scheduled & {"max_leaves", "max_depth"}:
         hyper = hyper.replace(
@@ -68,7 +60,8 @@ def pad(run: Run, metrics: Any = None, schedule: Mapping[str, Any] | None = None
         )
         config = config.replace(max_leaves=max(config.max_leaves or 0, _LEAST_LEAVES), max_depth=None)
     bins = _pad_bins(data.bins, features)
-    return Run(config, hyper, _pad_data(data, bins), {name: _pad_data(rows, bins) for name, rows in sets.items()})
+    valid = {name: _pad_data(rows, bins) for name, rows in run.valid.items()}
+    return dataclasses.replace(run, config=config, hyper=hyper, data=_pad_data(data, bins), valid=valid, unpadded=run)
 
 
 def pad_rows(arrays: Any, queries: Queries | None) -> tuple[Any, Queries | None]:
@@ -78,14 +71,16 @@ def pad_rows(arrays: Any, queries: Queries | None) -> tuple[Any, Queries | None]
 
 
 def unpad(model: Model, run: Run) -> Model:
-    """The model of `run`, from that of `pad(run)`."""
-    spare = model.leaves.shape[2] - run.config.leaf_limit
+    """The model of `run.unpadded`, from that of `run`."""
+    if run.unpadded is None:
+        return model
+    spare = model.leaves.shape[2] - run.unpadded.config.leaf_limit
 
     def cut(array: Any) -> Any:
         return array if array.ndim < 3 else jax.device_put(np.asarray(array)[:, :, :-spare])
 
     trees, leaves = jax.tree.map(cut, (model.trees, model.leaves)) if spare else (model.trees, model.leaves)
-    return model.replace(trees=trees, leaves=leaves, schema=run.data.bins.schema)
+    return model.replace(trees=trees, leaves=leaves, schema=run.unpadded.data.bins.schema)
 
 
 def _grow(array: Any, *shape: int, fill: Any = 0) -> Any:

@@ -1,8 +1,6 @@
 """The checkpoints of `fit`: when one is due, and what it holds besides the state."""
 
 import time
-import warnings
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +11,11 @@ from hessboost_jax._boosting.state import State
 from hessboost_jax._fit import checkpoint as saving
 from hessboost_jax._fit import identity
 from hessboost_jax._fit.checkpoint import Checkpoint
+from hessboost_jax._fit.run import History, Run
 from hessboost_jax._formats import snapshots
 from hessboost_jax._settings import checks
+from hessboost_jax._warnings import warn
 
-History = dict[str, dict[str, np.ndarray]]
 _SCHEDULE_ROUNDING = 1e-6
 """A user's schedule is ordinary float code, whose last bits can differ between devices."""
 
@@ -40,7 +39,7 @@ def sampling_settings(checkpoint: Checkpoint | None, rows: int, sample_size: Any
     """What a run's record says of the bins' sample. Where it says nothing, the bins have no rare values.
 
     That is so if the sample takes all rows. A checkpoint of more rows whose record lacks the entry was binned from the
-    sample alone, so its run goes on that way.
+    sample alone, so its run resumes that way.
     """
     size = checks.whole("sample_size", sample_size, 1, 1 << 24)
     if rows <= size:
@@ -49,13 +48,19 @@ def sampling_settings(checkpoint: Checkpoint | None, rows: int, sample_size: Any
     return {"sample_size": size} if saved is None or "sample_size" in saved[1]["run"].get("fit", ()) else {}
 
 
+def _record(run: Run, fresh: State) -> identity.Record:
+    """What a checkpoint must match. `run` is unpadded; `fresh` may not be, so its config is not read."""
+    settings = {"metrics": run.metrics, "patience": run.patience, "schedule": sorted(run.schedule)}
+    of_state = identity.of_state(fresh.replace(config=run.config), run.data, run.hyper)
+    return of_state | identity.of_fit(run.valid, run.bin_settings | settings)
+
+
 class CheckpointPolicy:
     """Saves and resumes one call of `fit`, which starts from the state `fresh`."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, fresh: State, record: identity.Record, schedule: Mapping[str, Any]
-    ) -> None:
-        self._checkpoint, self._fresh, self._record, self._schedule = checkpoint, fresh, record, schedule
+    def __init__(self, checkpoint: Checkpoint, run: Run, fresh: State) -> None:
+        self._checkpoint, self._fresh, self._schedule = checkpoint, fresh, run.schedule
+        self._record = _record(run.unpadded or run, fresh)
         self._saved, self._saved_at = 0, time.monotonic()
 
     def resume(self, start: Position, num_rounds: int) -> Position:
@@ -111,7 +116,7 @@ class CheckpointPolicy:
             self.save(position)
         except OSError as error:
             self._saved_at = time.monotonic()
-            warnings.warn(f"The checkpoint of round {position.done} could not be saved: {error}", stacklevel=5)
+            warn(f"The checkpoint of round {position.done} could not be saved: {error}")
 
     def _scheduled(self, done: int) -> dict[str, np.ndarray]:
         """float64[done, values] for each scheduled field."""

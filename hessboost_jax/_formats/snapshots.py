@@ -12,7 +12,6 @@ import json
 import os
 import re
 import shutil
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -21,6 +20,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from hessboost_jax import _warnings
 from hessboost_jax._extras import require
 from hessboost_jax._formats import model_file
 from hessboost_jax._model.model import Model
@@ -103,7 +103,7 @@ def newest(
             faults.append(f"{entry.path} is damaged: {damage}")
     if warn and faults:
         instead = f"Going on from {found[0].name}" if found else "There is no earlier one, so the run starts afresh"
-        warnings.warn(f"The checkpoint {'; '.join(faults)}. {instead}.", stacklevel=2)
+        _warnings.warn(f"The checkpoint {'; '.join(faults)}. {instead}.")
     return found
 
 

@@ -2,8 +2,8 @@
 
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Sequence, Sized
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +13,32 @@ from hessboost_jax._boosting.schedules import check_field
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.hyper import RANGES, Hyper
+from hessboost_jax._typing import ArrayLike
 
 
-def grid(hyper: Hyper, **values: Any) -> Hyper:
-    """Every combination of `values`, as one `Hyper` whose arrays all have a leading axis of members.
+def grid(hyper: Hyper, **values: ArrayLike) -> Hyper:
+    """Every combination of `values`, for `cross_validate` or `jax.vmap`.
 
-    The last field varies fastest. Other fields keep their value in `hyper`. For `loss_params`, give a list of pytrees.
+    Args:
+        hyper: The values of the fields that do not vary.
+        **values: For a field of `Hyper`, the values to try. For `loss_params`, a list of pytrees.
+
+    Returns:
+        One `Hyper` whose arrays all have a leading axis of members. The last field of `values` varies fastest.
+
+    Examples:
+        >>> hypers = hb.grid(hb.Hyper(), learning_rate=[0.25, 0.5], max_leaves=[4, 8, 16])
+        >>> hypers.learning_rate.tolist()
+        [0.25, 0.25, 0.25, 0.5, 0.5, 0.5]
+        >>> hypers.max_leaves.tolist()
+        [4, 8, 16, 4, 8, 16]
     """
     checks.instance("hyper", hyper, Hyper)
     for name in RANGES:
         if name not in values and np.ndim(getattr(hyper, name)):
             raise ValueError(f"hyper.{name} is already an array; give grid one setting, and all the lists at once.")
     stacks = {name: _stack(name, options) for name, options in values.items()}
-    sizes = [len(values[name]) for name in stacks]
+    sizes = [len(cast(Sized, values[name])) for name in stacks]
     places = dict(zip(stacks, np.indices(sizes).reshape(len(sizes), math.prod(sizes)), strict=True))
 
     def spread(name: str) -> Any:
@@ -77,10 +90,12 @@ def members_of(hypers: Any) -> tuple[Hyper, ...]:
                 f"hypers has an array for {arrays[0]}, but is not a grid. Pass the result of hessboost_jax.grid, or a "
                 "list with one Hyper for each member."
             )
-    return tuple(member.replace(**{name: _plain(getattr(member, name)) for name in RANGES}) for member in members)
+    return tuple(
+        member.replace(**{name: _shortest_float(getattr(member, name)) for name in RANGES}) for member in members
+    )
 
 
-def _plain(value: Any) -> Any:
+def _shortest_float(value: Any) -> Any:
     """A float32 as the shortest Python float that rounds to it, so that 0.1 is shown as 0.1."""
     return float(str(value)) if isinstance(value, np.float32) else value
 

@@ -1,7 +1,8 @@
 """What the three estimators share."""
 
 import dataclasses
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any, Literal, Self
 
 import jax
 import numpy as np
@@ -11,16 +12,18 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, v
 from hessboost_jax._data import row_arrays
 from hessboost_jax._data.frames import is_frame
 from hessboost_jax._data.schema import numeric_array
-from hessboost_jax._fit.fit import fit
+from hessboost_jax._fit.host_loop import train_in_chunks
+from hessboost_jax._fit.prepare import prepare
+from hessboost_jax._fit.run import History, Metrics
 from hessboost_jax._formats import param_names
 from hessboost_jax._model.importance import feature_importance
 from hessboost_jax._model.model import Model
 from hessboost_jax._model.predict import predict
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.objective import Objective
-from hessboost_jax.sklearn._evaluation import EvalSet, evaluation_sets
+from hessboost_jax._typing import ArrayLike, Features
+from hessboost_jax.sklearn._evaluation import EvalPair, EvalSet, PerSet, evaluation_sets
 from hessboost_jax.sklearn._parameters import IMPORTANCE_KINDS, Parameters, settings
-from hessboost_jax.sklearn._training import fit_padded
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
@@ -29,20 +32,20 @@ class Estimator(Parameters, BaseEstimator):
 
     def fit(
         self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
+        X: Features,
+        y: ArrayLike,
+        sample_weight: ArrayLike | float | None = None,
         *,
-        init_score: Any = None,
-        eval_set: Any = None,
-        eval_X: Any = None,
-        eval_y: Any = None,
-        eval_names: Any = None,
-        eval_sample_weight: Any = None,
-        eval_init_score: Any = None,
-        eval_metric: Any = None,
-        categorical_feature: Any = None,
-        init_model: Any = None,
+        init_score: ArrayLike | None = None,
+        eval_set: EvalPair | Sequence[EvalPair] | None = None,
+        eval_X: Features | tuple[Features, ...] | None = None,
+        eval_y: ArrayLike | tuple[ArrayLike, ...] | None = None,
+        eval_names: Sequence[str] | None = None,
+        eval_sample_weight: PerSet | None = None,
+        eval_init_score: PerSet | None = None,
+        eval_metric: Metrics | None = None,
+        categorical_feature: Sequence[int | str] | Literal["auto"] | None = None,
+        init_model: "Model | Estimator | None" = None,
     ) -> Self:
         """Trains the model, with the bits that `hessboost_jax.fit` gives.
 
@@ -58,18 +61,21 @@ class Estimator(Parameters, BaseEstimator):
             eval_names: A list with an entry for each set, like `eval_sample_weight` and `eval_init_score`.
             eval_metric: As `metrics` of `hessboost_jax.fit`. Early stopping follows the first.
             categorical_feature: Indices or names of categorical columns, besides a frame's text and categories.
-            init_model: A `Model` or a fitted estimator to go on from.
+            init_model: A `Model` or a fitted estimator to continue training (a warm start).
+
+        Returns:
+            This estimator, fitted.
         """
         per_set = {"eval_sample_weight": eval_sample_weight, "eval_init_score": eval_init_score}
         sets = evaluation_sets(eval_set, eval_X, eval_y, eval_names, **per_set)
         return self._fit(EvalSet(X, y, sample_weight, init_score), sets, eval_metric, categorical_feature, init_model)
 
-    def _learn_labels(self, y: Any, weight: Any, start: Any) -> dict[str, Any]:
-        """Notes what `_columns` needs, and returns the settings for these labels. `start` is `init_model`."""
+    def _learn_labels(self, y: Any, weight: Any, init_model: Any) -> dict[str, Any]:
+        """Notes what `_row_arrays` needs, and returns the settings for these labels."""
         raise NotImplementedError
 
-    def _columns(self, rows: EvalSet, training: bool) -> tuple[Any, dict[str, Any]]:
-        """The labels and the other columns, as `hessboost_jax.fit` takes them."""
+    def _row_arrays(self, rows: EvalSet, training: bool) -> tuple[Any, dict[str, Any]]:
+        """The labels and the other per-row arrays, as `hessboost_jax.fit` takes them."""
         raise NotImplementedError
 
     def _objective(self, default: str, allowed: tuple[str, ...]) -> str | Objective:
@@ -77,11 +83,11 @@ class Estimator(Parameters, BaseEstimator):
             return default if self.objective is None else self.objective
         return checks.choice("objective", param_names.OBJECTIVES.get(self.objective, self.objective), allowed)
 
-    def _fit(self, rows: EvalSet, sets: dict[str, EvalSet], metrics: Any, categorical: Any, start: Any) -> Self:
-        model = start
-        if isinstance(start, Estimator):
-            check_is_fitted(start)
-            model = start.model_
+    def _fit(self, rows: EvalSet, sets: dict[str, EvalSet], metrics: Any, categorical: Any, init_model: Any) -> Self:
+        model = init_model
+        if isinstance(init_model, Estimator):
+            check_is_fitted(init_model)
+            model = init_model.model_
         if model is not None:
             checks.instance("init_model", model, Model)
         # If this fit fails, the last one's model must not be read with this one's columns and classes.
@@ -89,44 +95,41 @@ class Estimator(Parameters, BaseEstimator):
         if rows.y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         x = self._features(rows.x, reset=True)
-        config, hyper, options = settings(self, **self._learn_labels(rows.y, rows.weight, start))
+        config, hyper, options = settings(self, **self._learn_labels(rows.y, rows.weight, init_model))
         if not sets and (options["patience"] or metrics is not None):
             raise ValueError(f"{'early_stopping_rounds' if metrics is None else 'eval_metric'} needs an eval_set.")
-        y, others = self._columns(rows, True)
+        y, others = self._row_arrays(rows, True)
         check_consistent_length(x, y)
         valid = {}
         for name, each in sets.items():
             try:
-                valid[name] = (self._features(each.x), *self._columns(each, False))
+                valid[name] = (self._features(each.x), *self._row_arrays(each, False))
             except (TypeError, ValueError) as error:
                 raise type(error)(f"Evaluation set {name!r}: {error}") from None
         categorical = None if isinstance(categorical, str) and categorical == "auto" else categorical
         options |= others | {"valid": valid, "metrics": metrics, "categorical": categorical}
-        if model is None:
-            result, history = fit_padded(x, y, config, hyper, **options)
-        else:
-            result, history = fit(x, y, config, hyper, model=model, return_history=True, **options)
-        self._keep(result, history, 0 if model is None else int(model.num_rounds), options["patience"] is not None)
+        run = prepare(x, y, config, hyper, model=model, pad=True, **options)
+        self._keep(*train_in_chunks(run), run.first_round, run.patience is not None)
         return self
 
-    def _keep(self, model: Model, history: dict[str, dict[str, np.ndarray]], earlier: int, stopping: bool) -> None:
+    def _keep(self, model: Model, history: History, first_round: int, early_stopping: bool) -> None:
         curves = [curve for each in history.values() for curve in each.values()]
         done = max((np.flatnonzero(~np.isnan(curve)).max(initial=-1) + 1 for curve in curves), default=0)
         self.model_, self.n_estimators_ = model, int(model.num_rounds)
         # The columns of an `init_model` may be fewer than the frame's, or in another order.
         if model.feature_names is not None and hasattr(self, "feature_names_in_"):
             self.feature_names_in_, self.n_features_in_ = np.array(model.feature_names, object), model.num_features
-        self.best_iteration_ = self.n_estimators_ if stopping else None
+        self.best_iteration_ = self.n_estimators_ if early_stopping else None
         self.evals_result_ = {
             name: {metric: curve[:done].tolist() for metric, curve in each.items()} for name, each in history.items()
         }
-        added = self.n_estimators_ - earlier
+        added = self.n_estimators_ - first_round
         self.best_score_ = {
             name: {metric: float(curve[added - 1]) for metric, curve in each.items() if added}
             for name, each in history.items()
         }
 
-    def _features(self, X: Any, reset: bool = False) -> Any:
+    def _features(self, X: Features, reset: bool = False) -> Any:
         """`X` after scikit-learn's checks. Frames keep their types, and are matched to the model by name."""
         if is_frame(X) and not reset and hasattr(self, "feature_names_in_"):
             return X
@@ -136,7 +139,7 @@ class Estimator(Parameters, BaseEstimator):
             self, X, reset=reset, skip_check_array=as_it_is, accept_sparse=True, ensure_all_finite=False
         )
 
-    def _predict(self, X: Any, raw: bool = False) -> np.ndarray:
+    def _predict(self, X: Features, raw: bool = False) -> np.ndarray:
         check_is_fitted(self)
         return np.array(predict(self.model_, self._features(X), raw=raw, backend=self.backend), np.float64)
 

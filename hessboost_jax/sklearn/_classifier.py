@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from sklearn.base import ClassifierMixin
@@ -14,6 +14,7 @@ from hessboost_jax._data import row_arrays
 from hessboost_jax._model.model import Model
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._settings.objective import Objective
+from hessboost_jax._typing import Features
 from hessboost_jax.sklearn._base import Estimator, as_weights
 from hessboost_jax.sklearn._evaluation import EvalSet
 
@@ -25,19 +26,29 @@ class HessboostClassifier(ClassifierMixin, Estimator):
     `class_weight` is "balanced" or a dict by label, and multiplies the weights of the training rows. The other
     parameters are LightGBM's, or fields of `Config` and `Hyper`. The trained `Model` is `model_`; it numbers the
     classes as `classes_` does.
+
+    Examples:
+        >>> import numpy as np
+        >>> from hessboost_jax.sklearn import HessboostClassifier
+        >>> X = np.random.default_rng(0).normal(size=(301, 7))
+        >>> classifier = HessboostClassifier(n_estimators=20).fit(X, np.where(X[:, 0] > 0, "yes", "no"))
+        >>> classifier.classes_.tolist(), classifier.predict_proba(X).shape
+        (['no', 'yes'], (301, 2))
     """
 
-    class_weight: Any = None
+    class_weight: Mapping[Any, float] | Literal["balanced"] | None = None
     scale_pos_weight: float = Hyper.scale_pos_weight
     vector_leaves: bool = False
 
-    def _learn_labels(self, y: Any, weight: Any, start: Any) -> dict[str, Any]:
+    def _learn_labels(self, y: Any, weight: Any, init_model: Any) -> dict[str, Any]:
         y = _labels(y, warn=False)
         check_classification_targets(y)
-        if isinstance(start, HessboostClassifier):
-            self.classes_: np.ndarray = start.classes_
+        if isinstance(init_model, HessboostClassifier):
+            self.classes_: np.ndarray = init_model.classes_
         else:
-            self.classes_ = _classes(np.unique(y), start.model_ if isinstance(start, Estimator) else start)
+            self.classes_ = _classes(
+                np.unique(y), init_model.model_ if isinstance(init_model, Estimator) else init_model
+            )
         self.n_classes_ = count = len(self.classes_)
         objective = self._objective("multiclass" if count > 2 else "binary", ("binary", "cross_entropy", "multiclass"))
         if isinstance(objective, Objective) and (objective.link is None or objective.outputs not in (1, count)):
@@ -49,7 +60,7 @@ class HessboostClassifier(ClassifierMixin, Estimator):
             raise ValueError(f"This objective is for two classes, but y has {count}.")
         return {"objective": objective, "num_classes": max(count, 2) if objective == "multiclass" else None}
 
-    def _columns(self, rows: EvalSet, training: bool) -> tuple[Any, dict[str, Any]]:
+    def _row_arrays(self, rows: EvalSet, training: bool) -> tuple[Any, dict[str, Any]]:
         y = _labels(rows.y, warn=True)
         distinct, places = np.unique(y, return_inverse=True)
         number = {label: place for place, label in enumerate(self.classes_.tolist())}
@@ -69,27 +80,27 @@ class HessboostClassifier(ClassifierMixin, Estimator):
         totals = np.bincount(codes, weight, self.n_classes_)
         return totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, 1)
 
-    def decision_function(self, X: Any) -> np.ndarray:
+    def decision_function(self, X: Features) -> np.ndarray:
         """Margins: [rows] for two classes, where above 0 means `classes_[1]`; else [rows, classes]."""
         margin = self._predict(X, raw=True)
         margin = margin.reshape(len(margin), self.model_.num_outputs)
         return margin if margin.shape[1] > 2 else margin[:, 0] if margin.shape[1] == 1 else margin[:, 1] - margin[:, 0]
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: Features) -> np.ndarray:
         """[rows, classes]."""
         chance = self._predict(X)
         if self.n_classes_ == 1:
             return np.ones((len(chance), 1))
         return np.column_stack([1 - chance, chance]) if self.model_.num_outputs == 1 else chance
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Features) -> np.ndarray:
         """The likeliest class of each row."""
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]
 
 
 def _classes(labels: np.ndarray, model: Model | None) -> np.ndarray:
-    """The classes, from the distinct labels and from a model to go on from, which knows only how many there are."""
+    """The classes, from the distinct labels and from a warm start's model, which knows only how many there are."""
     if model is None or len(labels) == (count := max(2, model.num_outputs)):
         return labels
     numbers = np.arange(count)

@@ -1,6 +1,14 @@
 """From the `eval_` arguments of `fit` to named validation sets."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from hessboost_jax._typing import ArrayLike, Features
+
+EvalPair: TypeAlias = tuple[Features, ArrayLike] | list[Any]
+"""`(X, y)`."""
+PerSet: TypeAlias = Sequence[ArrayLike | float | None]
+"""An entry for each evaluation set."""
 
 
 class EvalSet(NamedTuple):
@@ -14,8 +22,8 @@ class EvalSet(NamedTuple):
     qid: Any = None
 
 
-def evaluation_sets(pairs: Any, x: Any, y: Any, names: Any, **columns: Any) -> dict[str, EvalSet]:
-    """`columns` are the arguments with an entry for each set, in the order of the last fields of `EvalSet`."""
+def evaluation_sets(pairs: Any, x: Any, y: Any, names: Any, **per_set: Any) -> dict[str, EvalSet]:
+    """`per_set` are the arguments with an entry for each set, in the order of the last fields of `EvalSet`."""
     if x is not None or y is not None:
         if pairs is not None or x is None or y is None:
             raise ValueError("Give either eval_set, or both eval_X and eval_y.")
@@ -28,7 +36,7 @@ def evaluation_sets(pairs: Any, x: Any, y: Any, names: Any, **columns: Any) -> d
     names = _one_each("eval_names", names, len(pairs))
     if len(set(names)) < len(names):
         raise ValueError(f"eval_names must be distinct; got {names}.")
-    rest = zip(*(_one_each(name, value, len(pairs)) for name, value in columns.items()), strict=True)
+    rest = zip(*(_one_each(name, value, len(pairs)) for name, value in per_set.items()), strict=True)
     return {name: EvalSet(*pair, *own) for name, pair, own in zip(names, pairs, rest, strict=True)}
 
 

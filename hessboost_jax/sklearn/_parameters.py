@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 import re
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from hessboost_jax._data.bins import MAX_BINS, SAMPLE_SIZE
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import RANGES, Hyper
+from hessboost_jax._settings.objective import Objective
+from hessboost_jax._typing import PyTree
 
 IMPORTANCE_KINDS = {"split": "count", "gain": "gain"}
 _CONFIG_FIELDS = {field.name for field in dataclasses.fields(Config)}
@@ -22,7 +24,7 @@ _RENAMED = {"boosting": "boosting_type", "max_leaves": "num_leaves", "quantiles"
 class Parameters:
     """What all three estimators take. A name that `Config` or `Hyper` has means the same here."""
 
-    objective: Any = None
+    objective: str | Objective | None = None
     n_estimators: int = 100
     learning_rate: float = Hyper.learning_rate
     num_leaves: int | None = None
@@ -58,11 +60,11 @@ class Parameters:
     monotone_constraints: Any = None
     interaction_constraints: Any = None
     boost_from_average: bool = Config.boost_from_average
-    loss_params: Any = None
+    loss_params: PyTree = None
     precision: str = Config.precision
     backend: str = Config.backend
-    random_state: Any = None
-    importance_type: str = "split"
+    random_state: int | np.random.RandomState | np.random.Generator | None = None
+    importance_type: Literal["split", "gain"] = "split"
     verbose: int | None = None
     n_jobs: int | None = None
 

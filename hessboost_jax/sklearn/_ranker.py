@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any, ClassVar, Self
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, Self
 
 import jax
 import numpy as np
@@ -12,10 +13,13 @@ from sklearn.utils.validation import check_consistent_length, column_or_1d
 from hessboost_jax._data import row_arrays
 from hessboost_jax._data.queries import Queries, find_queries
 from hessboost_jax._fit.padding import pad_rows
+from hessboost_jax._fit.run import Metrics
+from hessboost_jax._model.model import Model
 from hessboost_jax._objectives import ranks
 from hessboost_jax._settings.config import Config
+from hessboost_jax._typing import ArrayLike, Features
 from hessboost_jax.sklearn._base import Estimator, as_numbers, as_weights
-from hessboost_jax.sklearn._evaluation import EvalSet, evaluation_sets
+from hessboost_jax.sklearn._evaluation import EvalPair, EvalSet, PerSet, evaluation_sets
 
 _SCORED_RANKS = 10
 
@@ -26,9 +30,18 @@ class HessboostRanker(Estimator):
 
     The parameters are LightGBM's, or fields of `Config` and `Hyper`. The trained `Model` is `model_`. With
     scikit-learn's metadata routing on, pipelines and searches pass `qid` to `fit` and `score`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from hessboost_jax.sklearn import HessboostRanker
+        >>> X = np.random.default_rng(0).normal(size=(301, 7))
+        >>> grades, qid = np.digitize(X[:, 0], [0, 1]), np.arange(301) % 29
+        >>> ranker = HessboostRanker(n_estimators=20).fit(X, grades, qid=qid)
+        >>> ranker.score(X, grades, qid=qid) > 0.9
+        True
     """
 
-    label_gain: Any = None
+    label_gain: Sequence[float] | np.ndarray | None = None
     lambdarank_truncation_level: int = Config.lambdarank_truncation_level
     lambdarank_norm: bool = Config.lambdarank_norm
     sigmoid: float = Config.sigmoid
@@ -38,24 +51,24 @@ class HessboostRanker(Estimator):
 
     def fit(
         self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
+        X: Features,
+        y: ArrayLike,
+        sample_weight: ArrayLike | float | None = None,
         *,
-        qid: Any = None,
-        group: Any = None,
-        init_score: Any = None,
-        eval_set: Any = None,
-        eval_X: Any = None,
-        eval_y: Any = None,
-        eval_names: Any = None,
-        eval_sample_weight: Any = None,
-        eval_init_score: Any = None,
-        eval_qid: Any = None,
-        eval_group: Any = None,
-        eval_metric: Any = None,
-        categorical_feature: Any = None,
-        init_model: Any = None,
+        qid: ArrayLike | None = None,
+        group: ArrayLike | None = None,
+        init_score: ArrayLike | None = None,
+        eval_set: EvalPair | Sequence[EvalPair] | None = None,
+        eval_X: Features | tuple[Features, ...] | None = None,
+        eval_y: ArrayLike | tuple[ArrayLike, ...] | None = None,
+        eval_names: Sequence[str] | None = None,
+        eval_sample_weight: PerSet | None = None,
+        eval_init_score: PerSet | None = None,
+        eval_qid: PerSet | None = None,
+        eval_group: PerSet | None = None,
+        eval_metric: Metrics | None = None,
+        categorical_feature: Sequence[int | str] | Literal["auto"] | None = None,
+        init_model: Model | Estimator | None = None,
     ) -> Self:
         """Trains on relevance grades. The arguments not listed here are those of `HessboostRegressor.fit`.
 
@@ -63,6 +76,9 @@ class HessboostRanker(Estimator):
             qid: One query id for each row, in any order. Cross-validation can split it with the rows.
             group: In place of `qid`, the sizes of the queries, whose rows then follow each other.
             eval_qid: A list with an entry for each evaluation set, like `eval_group`.
+
+        Returns:
+            This estimator, fitted.
         """
         per_set = {"eval_sample_weight": eval_sample_weight, "eval_init_score": eval_init_score}
         sets = evaluation_sets(
@@ -71,10 +87,10 @@ class HessboostRanker(Estimator):
         rows = EvalSet(X, y, sample_weight, init_score, group, qid)
         return self._fit(rows, sets, eval_metric, categorical_feature, init_model)
 
-    def _learn_labels(self, y: Any, weight: Any, start: Any) -> dict[str, Any]:
+    def _learn_labels(self, y: Any, weight: Any, init_model: Any) -> dict[str, Any]:
         return {"objective": self._objective("lambdarank", ("lambdarank",))}
 
-    def _columns(self, rows: EvalSet, training: bool) -> tuple[Any, dict[str, Any]]:
+    def _row_arrays(self, rows: EvalSet, training: bool) -> tuple[Any, dict[str, Any]]:
         y = column_or_1d(as_numbers("y", rows.y), dtype=np.float32, warn=True)
         if (rows.qid is None) == (rows.group is None):
             raise ValueError(
@@ -86,13 +102,21 @@ class HessboostRanker(Estimator):
         weight = None if rows.weight is None else as_weights(rows.weight, len(y))
         return y, {"weight": weight, "offset": rows.offset, "group": ids}
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Features) -> np.ndarray:
         """[rows]. Within a query, higher ranks first."""
         return self._predict(X)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None, *, qid: Any = None, group: Any = None) -> float:
+    def score(
+        self,
+        X: Features,
+        y: ArrayLike,
+        sample_weight: ArrayLike | float | None = None,
+        *,
+        qid: ArrayLike | None = None,
+        group: ArrayLike | None = None,
+    ) -> float:
         """The metric "ndcg@10". `qid` and `group` are as in `fit`."""
-        y, others = self._columns(EvalSet(X, y, sample_weight, None, group, qid), False)
+        y, others = self._row_arrays(EvalSet(X, y, sample_weight, None, group, qid), False)
         gains = ranks.label_gains(Config(objective="lambdarank", label_gain=self.label_gain))
         (rule, holds), weight = ranks.grade_rule(gains), as_weights(sample_weight, len(y)).astype(np.float32)
         row_arrays.refuse_rows("y", y, holds(y), rule, row_arrays.counted(weight))

@@ -1,7 +1,7 @@
 """The regressor."""
 
 import dataclasses
-import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ from sklearn.utils.validation import check_array, column_or_1d
 
 from hessboost_jax._settings.config import OBJECTIVES
 from hessboost_jax._settings.hyper import Hyper
+from hessboost_jax._typing import Features
+from hessboost_jax._warnings import warn
 from hessboost_jax.sklearn._base import Estimator, as_numbers, as_weights
 from hessboost_jax.sklearn._evaluation import EvalSet
 
@@ -22,27 +24,36 @@ class HessboostRegressor(RegressorMixin, Estimator):
 
     `alpha` is the level of "quantile", or a list of levels; for "huber" it is the residual at which the loss turns
     linear. The other parameters are LightGBM's, or fields of `Config` and `Hyper`. The trained `Model` is `model_`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from hessboost_jax.sklearn import HessboostRegressor
+        >>> X = np.random.default_rng(0).normal(size=(301, 7))
+        >>> y = 2 * X[:, 0] + X[:, 1]
+        >>> regressor = HessboostRegressor(n_estimators=20, learning_rate=0.3).fit(X, y)
+        >>> bool(regressor.score(X, y) > 0.9)
+        True
     """
 
-    alpha: Any = 0.9
+    alpha: float | Sequence[float] | np.ndarray = 0.9
     tweedie_variance_power: float = Hyper.tweedie_variance_power
     poisson_max_delta_step: float = Hyper.poisson_max_delta_step
     vector_leaves: bool = False
 
-    def _learn_labels(self, y: Any, weight: Any, start: Any) -> dict[str, Any]:
+    def _learn_labels(self, y: Any, weight: Any, init_model: Any) -> dict[str, Any]:
         objective = self._objective("regression", _OBJECTIVES)
         if objective in ("quantile", "huber"):
             return {"objective": objective, "quantiles" if objective == "quantile" else "huber_delta": self.alpha}
         if not np.array_equal(self.alpha, HessboostRegressor.alpha):
-            warnings.warn("alpha counts only for 'quantile' and 'huber'. The L1 penalty is reg_alpha.", stacklevel=4)
+            warn("alpha counts only for 'quantile' and 'huber'. The L1 penalty is reg_alpha.")
         return {"objective": objective}
 
-    def _columns(self, rows: EvalSet, training: bool) -> tuple[Any, dict[str, Any]]:
+    def _row_arrays(self, rows: EvalSet, training: bool) -> tuple[Any, dict[str, Any]]:
         y = check_array(as_numbers("y", rows.y), ensure_2d=False, dtype=np.float64, ensure_all_finite=False)
         y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
         return y, {"weight": None if rows.weight is None else as_weights(rows.weight, len(y)), "offset": rows.offset}
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Features) -> np.ndarray:
         """[rows], or [rows, outputs]."""
         return self._predict(X)
 

@@ -1,6 +1,8 @@
 """The estimators. Padding lets all toy tables of one objective share a compiled program."""
 
+import doctest
 import functools
+import inspect
 import pickle
 
 import numpy as np
@@ -10,6 +12,7 @@ from forests import assert_same
 
 import hessboost_jax as hb
 from hessboost_jax._fit import padding
+from hessboost_jax._fit.run import Run
 
 pd, sklearn = pytest.importorskip("pandas"), pytest.importorskip("sklearn")
 
@@ -55,7 +58,6 @@ def stopped_early():
     return estimator.fit(frame(X), LABELS, eval_set=[valid], eval_metric=["logloss", "auc"])
 
 
-@pytest.mark.slow
 def test_padding_changes_no_bit():
     """Rows, columns, the schema, the limits of a tree and the validation set are all padded here."""
     estimator = stopped_early()
@@ -90,7 +92,7 @@ def test_padding_changes_no_bit():
     ],
 )
 def test_what_padding_could_change_is_left_alone(config, hyper, metrics, shape):
-    data = padding.pad(padding.Run(config, hyper, hb.dataset(hb.fit_bins(X), X, SCORE), {}), metrics).data
+    data = padding.pad(Run(config, hyper, hb.dataset(hb.fit_bins(X), X, SCORE), metrics=metrics)).data
     assert (data.num_rows, data.bins.schema.num_features) == shape
 
 
@@ -135,7 +137,7 @@ def test_a_metric_that_names_the_label_first():
 
 
 @pytest.mark.parametrize("one", [1, 1.0, True])
-def test_going_on_from_a_model_with_one_class_in_the_batch(one):
+def test_a_warm_start_from_a_model_with_one_class_in_the_batch(one):
     first = HessboostClassifier(n_estimators=5).fit(X, SCORE > 0)
     ones, both = np.full(301, one), (HELD_OUT[0], (HELD_OUT[1] > 0).astype(type(one)))
     second = HessboostClassifier(n_estimators=5, class_weight={0: 2, 1: 1})
@@ -149,6 +151,22 @@ def test_labels_that_cannot_be_matched_to_a_model_are_refused(y):
     model = HessboostClassifier(n_estimators=5).fit(X, LABELS).model_
     with pytest.raises(ValueError, match="cannot be matched to the 2 classes of init_model"):
         HessboostClassifier().fit(X, y, init_model=model)
+
+
+def test_subsample_for_bin_is_the_size_of_the_bins_sample():
+    def thresholds_are_edges(estimator, **options):
+        trees = estimator.fit(X, SCORE).model_.trees
+        return np.isin(np.asarray(trees.threshold)[np.asarray(trees.gain) > 0], hb.fit_bins(X, **options).edges).all()
+
+    sampled = HessboostRegressor(n_estimators=5, subsample_for_bin=50)
+    assert thresholds_are_edges(sampled, sample_size=50) and not thresholds_are_edges(sampled)
+
+
+@pytest.mark.parametrize("kind", [HessboostRegressor, HessboostClassifier, HessboostRanker])
+def test_the_example_runs(kind):
+    example = doctest.DocTestParser().get_doctest(inspect.getdoc(kind), {}, kind.__name__, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
 
 
 def test_sparse_and_masked_input():
@@ -187,6 +205,7 @@ def test_the_rankers_groups_and_score():
     [
         (HessboostRegressor(num_leaves=1), {}, "num_leaves must be"),
         (HessboostRegressor(n_estimators=-1), {}, "n_estimators must be"),
+        (HessboostRegressor(subsample_for_bin=0), {}, "subsample_for_bin must be"),
         (HessboostRegressor(objective="binary"), {}, "objective"),
         (HessboostRegressor(objective="quantile", alpha=2), {}, "alpha must lie"),
         (HessboostRegressor(importance_type="cover"), {}, "importance_type"),

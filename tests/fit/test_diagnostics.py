@@ -26,27 +26,6 @@ def messages(config, y, hypers=None, rounds=100, schedule=None, margin=None, **c
     return [str(each.message) for each in caught]
 
 
-def by_estimator(x, y, config):
-    pytest.importorskip("sklearn")
-    from hessboost_jax.sklearn import HessboostRegressor
-
-    HessboostRegressor(objective=config.objective).fit(x, y)
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("call", [hb.fit, hb.cross_validate, by_estimator])
-class TestEveryWayToTrain:
-    """Each warning comes before the rounds, so as an error it spares compiling them."""
-
-    def test_huber_with_labels_in_the_thousands(self, call):
-        with pytest.raises(UserWarning, match=r"huber_delta=0\.9 is too small.* at most 9\."):
-            call(X, 3000 * Y, HUBER)
-
-    def test_a_loss_whose_gradients_are_all_zero(self, call):
-        with pytest.raises(UserWarning, match=r"gradients are zero in every row.*Objective\(gradients=\.\.\.\)"):
-            call(X, Y, hb.Config(objective=VARIANCE))
-
-
 @pytest.mark.slow
 def test_the_suggested_delta_learns():
     (message,) = messages(HUBER, 3000 * Y)

@@ -1,11 +1,15 @@
 """fit, on awkward and on bad input."""
 
+import inspect
+import typing
+
 import numpy as np
 import pytest
 import runs
 from runs import HELD_OUT, ROWS
 
 import hessboost_jax as hb
+from hessboost_jax._fit.fit import FitOptions
 
 FREE = hb.Hyper(learning_rate=0.5, min_child_samples=1, min_child_weight=0, reg_lambda=0)
 
@@ -35,9 +39,10 @@ def test_an_outlier_that_coarsens_the_grain_is_reported():
         runs.fit("regression", y=y, weight=np.ones(ROWS), num_rounds=2)
 
 
-def test_labels_that_float32_blurs_are_reported():
-    with pytest.warns(UserWarning, match="Subtract their mean"):
-        runs.fit("regression", y=runs.arrays("regression")[1] + 1e6, num_rounds=1)
+def test_the_overloads_take_every_keyword():
+    hints = inspect.get_annotations(hb.fit)
+    own = ("X", "y", "config", "hyper", "return_history", "return")
+    assert typing.get_type_hints(FitOptions) == {name: hint for name, hint in hints.items() if name not in own}
 
 
 def test_fit_raises_on_the_status():

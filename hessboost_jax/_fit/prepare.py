@@ -1,0 +1,166 @@
+"""The one preparation of a run, for `fit`, the estimators and `cross_validate`.
+
+A check or a warning that is added here reaches all three.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from hessboost_jax._boosting import schedules
+from hessboost_jax._boosting.loop import check_patience
+from hessboost_jax._boosting.start import MAX_ROUNDS, refuse_other_model
+from hessboost_jax._boosting.status import refuse_conflicts
+from hessboost_jax._data import row_arrays
+from hessboost_jax._data.bins import SAMPLE_SIZE, fit_bins
+from hessboost_jax._data.dataset import Dataset, dataset
+from hessboost_jax._data.inputs import read_features
+from hessboost_jax._fit import diagnostics, padding, resume
+from hessboost_jax._fit.checkpoint import Checkpoint, as_checkpoint
+from hessboost_jax._fit.progress import check_progress
+from hessboost_jax._fit.run import Labels, Metrics, Run, Schedules
+from hessboost_jax._fit.valid_sets import ValidSets, valid_sets, warm_start_margin
+from hessboost_jax._model.model import Model, rounds_on_host
+from hessboost_jax._numerics.pytrees import is_traced
+from hessboost_jax._objectives.metrics import normalise_metrics
+from hessboost_jax._objectives.resolve import check_labels, resolve_objective
+from hessboost_jax._settings import checks
+from hessboost_jax._settings.config import Config
+from hessboost_jax._settings.hyper import Hyper
+from hessboost_jax._typing import ArrayLike, Features, PathLike
+
+_SAMPLING_RATES = ("subsample", "colsample_bytree", "colsample_bylevel", "colsample_bynode")
+_ONE_LABEL = ("multiclass", "quantile", "lambdarank")
+"""Objectives for which labels [rows, 1] are one label a row, and not a column for each output."""
+
+
+def prepare(
+    X: Features,
+    y: Labels,
+    config: Config | None,
+    hyper: Hyper | None,
+    *,
+    num_rounds: int = 100,
+    weight: ArrayLike | None = None,
+    group: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    categorical: Sequence[int | str] | None = None,
+    max_bins: int = 255,
+    sample_size: int = SAMPLE_SIZE,
+    missing: float | None = None,
+    seed: int = 0,
+    valid: ValidSets | None = None,
+    metrics: Metrics | None = None,
+    patience: int | None = None,
+    schedule: Schedules | None = None,
+    model: Model | None = None,
+    checkpoint: PathLike | Checkpoint | None = None,
+    progress: bool | None = None,
+    members: Sequence[Hyper] = (),
+    pad: bool = False,
+) -> Run:
+    """Checks the settings, bins the rows, checks the labels, warns of what would train badly, and pads if asked.
+
+    Arguments that are not listed here are those of `fit`.
+
+    Args:
+        members: In cross-validation, the single settings that `hyper` stacks.
+        pad: Whether to pad the run to common shapes.
+    """
+    # The settings come first, as binning can take long.
+    config, hyper = _config(config, model), Hyper() if hyper is None else hyper
+    checks.instance("hyper", hyper, Hyper)
+    if is_traced(X, y, hyper, weight, offset, seed, patience, model):
+        raise TypeError(
+            "fit runs on the host, so it cannot be traced or differentiated. Under jit or vmap use fit_bins, dataset, "
+            "init and train; under grad, wrap their inputs in jax.lax.stop_gradient."
+        )
+    num_rounds = checks.whole("num_rounds", num_rounds, 0, MAX_ROUNDS)
+    metrics, patience = normalise_metrics(metrics), check_patience(patience)
+    schedule = schedules.check_schedule(schedule)
+    checkpoint, progress = as_checkpoint(checkpoint), check_progress(progress)
+    refuse_conflicts(config, hyper)
+    _refuse_alike_trees(config, hyper, schedule)
+    first_round = 0
+    if model is not None:
+        first_round = rounds_on_host(model, "fit")
+        categorical = model.schema.categorical if categorical is None else categorical
+        missing = model.schema.missing if missing is None else missing
+    schedules.refuse_values(schedules.tabulate(schedule, jnp.int32(first_round), num_rounds), first_round)
+
+    x = read_features(X, None if model is None else model.schema)
+    sampling = resume.sampling_settings(checkpoint, row_arrays.count_rows(x), sample_size)
+    binning: dict[str, Any] = {"max_bins": max_bins, "sample_size": sample_size, "rare_values": bool(sampling)}
+    bins = fit_bins(x, weight=weight, categorical=categorical, seed=seed, missing=missing, **binning)
+    data = dataset(bins, x, y, weight=weight, group=group, offset=offset)
+    if config.objective in _ONE_LABEL:
+        data = _with_flat_labels(data)
+    config = with_classes(config, data, model)
+    objective = resolve_objective(config, data)
+    check_labels(objective, data)
+    if model is not None:
+        refuse_other_model(model, config, objective.head, first_round + num_rounds)
+    sets = valid_sets(valid, bins, model)
+    if getattr(data.y, "ndim", None) == 1:
+        sets = {name: _with_flat_labels(rows) for name, rows in sets.items()}
+
+    margin = warm_start_margin(model, x)
+    diagnostics.warn_if_labels_blur(config, data, y)
+    diagnostics.warn_if_loss_stalls(
+        config, members or [hyper], data, num_rounds, schedule, margin=margin, first_round=first_round
+    )
+    run = Run(
+        config,
+        hyper,
+        data,
+        num_rounds=num_rounds,
+        seed=seed,
+        valid=sets,
+        metrics=metrics,
+        patience=patience,
+        schedule=schedule,
+        model=model,
+        margin=margin,
+        checkpoint=checkpoint,
+        progress=progress,
+        bin_settings={"max_bins": max_bins} | sampling,
+    )
+    return padding.pad(run) if pad else run
+
+
+def _config(config: Config | None, model: Model | None) -> Config:
+    """`config`, or the default one unless that would change the objective of a warm start."""
+    if config is not None:
+        checks.instance("config", config, Config)
+        return config
+    if isinstance(model, Model) and model.head.objective != Config.objective:
+        raise ValueError(f"model has objective={model.head.objective!r}; to go on from it, give its config too.")
+    return Config()
+
+
+def _refuse_alike_trees(config: Config, hyper: Hyper, schedule: Mapping[str, Any]) -> None:
+    """Raises if a random forest, or any member of a stack of them, samples nothing."""
+    unsampled = np.all(np.broadcast_arrays(*(getattr(hyper, name) == 1 for name in _SAMPLING_RATES)), 0)
+    if config.boosting == "rf" and unsampled.any() and not schedule.keys() & set(_SAMPLING_RATES):
+        raise ValueError("boosting='rf' needs subsample or a colsample setting below 1, or every tree would be alike.")
+
+
+def _with_flat_labels(data: Dataset) -> Dataset:
+    """`data` with labels [rows, 1] as [rows]."""
+    return data if (y := row_arrays.flat(data.y)) is data.y else data.replace(y=y)
+
+
+def with_classes(config: Config, data: Dataset, model: Model | None = None) -> Config:
+    """`config` with `num_classes` from the model or the labels, if it needs one."""
+    if config.objective != "multiclass" or config.num_classes is not None or not isinstance(data.y, jax.Array):
+        return config
+    if model is not None:
+        return config.replace(num_classes=max(2, model.num_outputs))
+    y, counted = np.asarray(data.y), row_arrays.counted(data.weight)
+    highest = int((y if counted is None else y[counted]).max())
+    if highest >= max(len(y), 1 << 10):
+        raise ValueError(f"y must number the classes from 0, but it holds {highest} in {len(y)} rows. Renumber them.")
+    return config.replace(num_classes=max(2, highest + 1))
