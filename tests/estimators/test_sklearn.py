@@ -193,8 +193,7 @@ def test_the_rankers_groups_and_score():
     order, ranker = np.argsort(QID, kind="stable"), HessboostRanker(n_estimators=5, min_child_samples=5)
     by_sizes = ranker.fit(X[order], GRADES[order], group=np.bincount(QID)).model_
     assert_same(ranker.fit(X[order], GRADES[order], qid=[f"q{each:02}" for each in QID[order]]).model_, by_sizes)
-    # Ties go by row order.
-    scores = np.argsort(np.lexsort((-np.arange(301), ranker.predict(X))))
+    scores = ranker.predict(X)
     queries = [(2.0 ** GRADES[query == QID] - 1, scores[query == QID]) for query in range(29)]
     expected = np.mean([ndcg_score([gains], [order], k=10) if gains.any() else 1 for gains, order in queries])
     assert ranker.score(X, GRADES, qid=QID) == pytest.approx(expected, abs=1e-6)  # Float32.
