@@ -41,7 +41,7 @@ class HessboostRanker(Estimator):
         True
     """
 
-    label_gain: Sequence[float] | np.ndarray | None = None
+    label_gain: Sequence[float] | None = None
     lambdarank_truncation_level: int = Config.lambdarank_truncation_level
     lambdarank_norm: bool = Config.lambdarank_norm
     sigmoid: float = Config.sigmoid
