@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import jax
 import numpy as np
@@ -37,6 +37,12 @@ Scalar: TypeAlias = float | np.number | np.ndarray | jax.Array
 """One number, which may be traced."""
 Features: TypeAlias = ArrayLike | Frame | SparseMatrix
 """`X`: [rows, features]."""
+RowValues: TypeAlias = ArrayLike | Frame
+"""Something for each row, such as weights: an array, a column, or a frame of them."""
 PyTree: TypeAlias = Any
 """Arrays in any nesting of containers that JAX knows."""
+Integer: TypeAlias = int | np.integer | np.ndarray | jax.Array
+"""One whole number, which may be traced."""
+BackendName: TypeAlias = Literal["auto", "triton", "mosaic", "xla", "portable"]
+ImportanceKind: TypeAlias = Literal["gain", "count"]
 PathLike: TypeAlias = str | os.PathLike[str]

@@ -68,17 +68,42 @@ batching.primitive_batchers[_product] = _batch_product
 
 
 def mul(a: ArrayLike, b: ArrayLike) -> Array:
-    """a * b, rounded before anything is added to it."""
+    """a * b, rounded before anything is added to it.
+
+    Returns:
+        float32, of the shape that `a` and `b` broadcast to.
+
+    Examples:
+        >>> print(hb.portable.mul(jnp.array([1.0, 2.0]), 1.5))
+        [1.5 3. ]
+    """
     return _product.bind(*jnp.broadcast_arrays(floats.as_float(a), floats.as_float(b)))
 
 
 def add(a: ArrayLike, b: ArrayLike) -> Array:
-    """a + b, which the compiler cannot regroup with other sums."""
+    """a + b, which the compiler cannot regroup with other sums.
+
+    Returns:
+        float32, of the shape that `a` and `b` broadcast to.
+
+    Examples:
+        >>> float(hb.portable.add(hb.portable.add(1.0, 1e8), -1e8))  # The 1 is lost, under jit too.
+        0.0
+    """
+    # Each product with 1 ends in a select, which XLA moves no arithmetic across.
     return mul(mul(a, 1) + mul(b, 1), 1)
 
 
 def square(x: ArrayLike) -> Array:
-    """x * x."""
+    """x * x.
+
+    Returns:
+        float32, of the shape of `x`.
+
+    Examples:
+        >>> float(hb.portable.square(1.5))
+        2.25
+    """
     return mul(x, x)
 
 
@@ -100,47 +125,119 @@ _div.defjvps(lambda da, y, a, b: mul(da, reciprocal(b)), lambda db, y, a, b: mul
 
 
 def div(a: ArrayLike, b: ArrayLike) -> Array:
-    """a / b, correctly rounded."""
+    """a / b, correctly rounded.
+
+    Returns:
+        float32, of the shape that `a` and `b` broadcast to.
+
+    Examples:
+        >>> print(hb.portable.div(1, 3))
+        0.33333334
+    """
     return _div(*jnp.broadcast_arrays(floats.as_float(a), floats.as_float(b)))
 
 
 def reciprocal(x: ArrayLike) -> Array:
-    """1 / x, correctly rounded."""
+    """1 / x, correctly rounded.
+
+    Returns:
+        float32, of the shape of `x`.
+
+    Examples:
+        >>> float(hb.portable.reciprocal(4))
+        0.25
+    """
     return div(1, x)
 
 
 def exp(x: ArrayLike) -> Array:
-    """e**x."""
+    """e**x.
+
+    Returns:
+        float32, of the shape of `x`, within two units in the last place.
+
+    Examples:
+        >>> round(float(hb.portable.exp(1.0)), 5)
+        2.71828
+    """
     return _exp(x)
 
 
 def log(x: ArrayLike) -> Array:
-    """The natural logarithm."""
+    """The natural logarithm.
+
+    Returns:
+        float32, of the shape of `x`, within two units in the last place. It is -inf at 0, and NaN below.
+
+    Examples:
+        >>> round(float(hb.portable.log(2.0)), 5)
+        0.69315
+    """
     return _log(x)
 
 
 def log1p(x: ArrayLike) -> Array:
-    """log(1 + x), accurate near zero."""
+    """log(1 + x), accurate near zero.
+
+    Returns:
+        float32, of the shape of `x`.
+
+    Examples:
+        >>> print(f"{hb.portable.log1p(1e-10):.3g}")
+        1e-10
+    """
     return _log1p(x)
 
 
 def sqrt(x: ArrayLike) -> Array:
-    """The square root, correctly rounded."""
+    """The square root, correctly rounded.
+
+    Returns:
+        float32, of the shape of `x`. It is NaN below 0.
+
+    Examples:
+        >>> float(hb.portable.sqrt(2.25))
+        1.5
+    """
     return _sqrt(x)
 
 
 def sigmoid(x: ArrayLike) -> Array:
-    """1 / (1 + e**-x)."""
+    """1 / (1 + e**-x).
+
+    Returns:
+        float32, of the shape of `x`.
+
+    Examples:
+        >>> float(hb.portable.sigmoid(0.0)), float(jax.grad(hb.portable.sigmoid)(0.0))
+        (0.5, 0.25)
+    """
     return _sigmoid(x)
 
 
 def softplus(x: ArrayLike) -> Array:
-    """log(1 + e**x)."""
+    """log(1 + e**x).
+
+    Returns:
+        float32, of the shape of `x`.
+
+    Examples:
+        >>> float(hb.portable.softplus(200.0))  # e**200 itself would overflow.
+        200.0
+    """
     return _softplus(x)
 
 
 def sum(x: ArrayLike, axis: int = -1) -> Array:
-    """A sum in a fixed order over one short axis, such as the outputs of a row."""
+    """A sum in a fixed order over one short axis, such as the outputs of a row.
+
+    Returns:
+        float32, of the shape of `x` without `axis`.
+
+    Examples:
+        >>> hb.portable.sum(jnp.array([[1.0, 2.0], [3.0, 4.0]])).tolist()
+        [3.0, 7.0]
+    """
     terms = jnp.moveaxis(floats.as_float(x), axis, 0)
     while terms.shape[0] > 1:
         half = terms.shape[0] // 2
@@ -149,18 +246,35 @@ def sum(x: ArrayLike, axis: int = -1) -> Array:
 
 
 def _shifted_exp(x: ArrayLike) -> tuple[Array, Array]:
+    # Less the largest entry, so that no exponential overflows. The shift cancels, and needs no gradient.
     x = floats.as_float(x)
     top = lax.stop_gradient(jnp.max(x, -1))
     return exp(x - top[..., None]), top
 
 
 def softmax(x: ArrayLike) -> Array:
-    """Softmax over the last axis."""
+    """Softmax over the last axis.
+
+    Returns:
+        float32 probabilities, of the shape of `x`.
+
+    Examples:
+        >>> hb.portable.softmax(jnp.array([3.0, 3.0])).tolist()
+        [0.5, 0.5]
+    """
     weights, _ = _shifted_exp(x)
     return div(weights, sum(weights)[..., None])
 
 
 def logsumexp(x: ArrayLike) -> Array:
-    """log(sum(exp(x))) over the last axis."""
+    """log(sum(exp(x))) over the last axis.
+
+    Returns:
+        float32, of the shape of `x` without its last axis.
+
+    Examples:
+        >>> round(float(hb.portable.logsumexp(jnp.array([3.0, 3.0]))), 4)
+        3.6931
+    """
     weights, top = _shifted_exp(x)
     return add(log(sum(weights)), top)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._data import cuts, rare, row_arrays, text, wide
+from hessboost_jax._data import cuts, numeric_text, rare, row_arrays, wide
 from hessboost_jax._data.frames import Frame, as_labels, title
 from hessboost_jax._data.inputs import read_features, sample_columns
 from hessboost_jax._data.layout import Layout, size_for
@@ -31,6 +31,7 @@ from hessboost_jax._data.sparse import Sparse
 from hessboost_jax._numerics import floats, hashing, keys
 from hessboost_jax._numerics.pytrees import is_traced, off_mesh, pytree, static
 from hessboost_jax._settings import checks
+from hessboost_jax._typing import ArrayLike, Features, Integer, RowValues
 from hessboost_jax._warnings import warn
 
 MAX_BINS = 65_535
@@ -39,7 +40,7 @@ _COLUMNS_AT_ONCE = 32
 _COLUMNS_NAMED = 5
 
 
-class Limits(NamedTuple):
+class BinningParams(NamedTuple):
     """The checked settings of `fit_bins`. `rare_values` is off if the sample's `size` takes in all rows."""
 
     size: int
@@ -67,12 +68,12 @@ class Bins:
 
 
 def fit_bins(
-    X: Any,
+    X: Features,
     *,
     max_bins: int = 255,
-    weight: Any = None,
-    categorical: Sequence[int | str] | None = None,
-    seed: Any = 0,
+    weight: RowValues | None = None,
+    categorical: Sequence[int | str] | ArrayLike | None = None,
+    seed: Integer = 0,
     missing: float | None = None,
     max_levels: int = MAX_BINS,
     sample_size: int = SAMPLE_SIZE,
@@ -97,6 +98,15 @@ def fit_bins(
         sample_size: Rows in the sample.
         rare_values: Whether categorical columns, and those with at most `max_bins` values in the sample, are searched
             for values that the sample missed. Without it, a flag that is set in very few rows may get no bin.
+
+    Returns:
+        The bins, for `dataset`.
+
+    Examples:
+        >>> hb.fit_bins(X, max_bins=63)
+        Bins(features=3, categorical=[])
+        >>> hb.fit_bins([[0.5, 3], [1.5, 7]], categorical=[1])
+        Bins(features=2, categorical=[1])
     """
     x, weight = off_mesh(read_features(X)), off_mesh(weight)
     rows = row_arrays.count_rows(x)
@@ -105,7 +115,7 @@ def fit_bins(
             f"X is a traced {x.dtype} array, and traced bins are chosen in float32, which merges integers beyond "
             "2**24. If its values are smaller, pass X.astype('float32'); else call fit_bins outside the transformation."
         )
-    limits = check_limits(rows, max_bins, max_levels, sample_size, rare_values)
+    params = check_limits(rows, max_bins, max_levels, sample_size, rare_values)
     seed = seed if is_traced(seed) else np.uint32(checks.whole("seed", seed, 0, 2**32 - 1))
     weight = row_arrays.weights(weight, rows)
     schema = given_schema(x, categorical, missing)
@@ -118,17 +128,17 @@ def fit_bins(
     on_accelerator = isinstance(x, jax.Array) and not is_traced(x) and next(iter(x.devices())).platform != "cpu"
     if is_traced(x, weight, seed) or (on_accelerator and fits_float32(x.dtype)):
         if not is_traced(x) and not fits_float32(x.dtype):
-            _refuse_wide(schema, np.asarray(x), limits)
-        return _arrange(schema, *_fit_on_device(narrow(x), weight, seed, schema, limits))
-    return host_bins(np.asarray(x) if isinstance(x, jax.Array) else x, weight, seed, schema, limits)
+            _refuse_wide(schema, np.asarray(x), params)
+        return _build_bins(schema, *_fit_on_device(narrow(x), weight, seed, schema, params))
+    return host_bins(np.asarray(x) if isinstance(x, jax.Array) else x, weight, seed, schema, params)
 
 
-def check_limits(rows: int, max_bins: Any, max_levels: Any, sample_size: Any, rare_values: Any) -> Limits:
+def check_limits(rows: int, max_bins: Any, max_levels: Any, sample_size: Any, rare_values: Any) -> BinningParams:
     max_bins = checks.whole("max_bins", max_bins, 2, MAX_BINS)
     size = min(rows, checks.whole("sample_size", sample_size, 1, 1 << 24))
     rare_values = checks.flag("rare_values", rare_values) and size < rows
     max_levels = min(rows if rare_values else size, checks.whole("max_levels", max_levels, 1, MAX_BINS))
-    return Limits(size, max_bins, max_levels, rare_values)
+    return BinningParams(size, max_bins, max_levels, rare_values)
 
 
 def given_schema(x: Any, categorical: Any, missing: Any) -> Schema:
@@ -137,9 +147,11 @@ def given_schema(x: Any, categorical: Any, missing: Any) -> Schema:
     return Schema(x.shape[1], _categorical(categorical, x.shape[1], names), _missing(missing), names=names)
 
 
-def host_bins(x: Any, weight: Any, seed: Any, schema: Schema, limits: Limits, picked: np.ndarray | None = None) -> Bins:
+def host_bins(
+    x: Any, weight: Any, seed: Any, schema: Schema, params: BinningParams, picked: np.ndarray | None = None
+) -> Bins:
     """The bins of host rows. `picked` is the sample, if it has been drawn already."""
-    bins = _arrange(*_fit_on_host(x, weight, seed, schema, limits, picked))
+    bins = _build_bins(*_fit_on_host(x, weight, seed, schema, params, picked))
     if isinstance(x, Frame):
         _warn_of_types(x, schema, bins.schema)
     return bins
@@ -150,7 +162,7 @@ def _warn_of_types(x: Frame, given: Schema, found: Schema) -> None:
     strays, blurred = [], []
     for feature in found.categorical:
         column, name = x.columns[feature], title(x.names, feature)
-        if feature not in given.categorical and (stray := text.stray_value(column.texts)):
+        if feature not in given.categorical and (stray := numeric_text.stray_value(column.texts)):
             strays.append(f"{name} is text, so it is read as {len(column.texts):,} categories: {stray}. ")
         elif feature in found.tables and column.dtype == np.float32 and np.abs(found.tables[feature]).max() > 2**24:
             blurred.append(f"{name} has float32 categories beyond 2**24, where that type merges neighbours. ")
@@ -197,6 +209,7 @@ def _missing(missing: Any) -> float | None:
 def sample_priority(ids: Any, weight: Any, seed: Any, xp: Any) -> Any:
     """int32. The sample takes the rows where it is lowest, and of equal ones those with the lowest ids."""
     draws = hashing.draw(hashing.draw(seed.astype(np.uint32), hashing.Stream.BIN_SAMPLE), ids)
+    # 30 bits of the draw stay below BEYOND, so rows of weight 0 come last.
     return xp.where(weight >= floats.TINY, (draws >> np.uint32(2)).astype(np.int32), keys.BEYOND)
 
 
@@ -210,6 +223,7 @@ def _sample(rows: int, weight: Any, seed: Any, size: int, xp: Any, picked: Any =
     ids = xp.arange(rows, dtype=np.int32)
     priority = sample_priority(ids, weight, seed, xp)
     if xp is np:
+        # The id in the low bits breaks ties as the device's stable sort does.
         picked = np.sort(np.argpartition((priority.astype(np.int64) << 32) | ids, size)[:size])
     else:
         picked = lax.sort((priority, ids), num_keys=1, is_stable=True)[1][:size]
@@ -224,22 +238,23 @@ def _choose_on_device(
     x, weight = lax.stop_gradient((x, weight))
     picked, counts = _sample(len(x), weight, seed, size, jnp)
     sample = float_keys(x[picked], schema.missing).T
+    # A few features at a time, to bound the memory of the sorts.
     batches = -(-len(sample) // _COLUMNS_AT_ONCE)
     batched = jnp.pad(sample, ((0, -len(sample) % batches), (0, 0))).reshape(batches, -1, size)
     edges = lax.map(jax.vmap(lambda column: cuts.edges(column, counts, max_bins)), batched)
     edges = jax.tree.map(lambda array: lax.collapse(array, 0, 2)[: len(sample)], edges)
     if not schema.categorical:
         return edges, None
-    coded = np.array(schema.categorical)
-    edges = edges._replace(table=edges.table.at[coded].set(keys.BEYOND))
-    return edges, lax.map(lambda column: cuts.levels(column, counts, max_levels), sample[coded])
+    categorical = np.array(schema.categorical)
+    edges = edges._replace(table=edges.table.at[categorical].set(keys.BEYOND))
+    return edges, lax.map(lambda column: cuts.levels(column, counts, max_levels), sample[categorical])
 
 
-def _fit_on_device(x: Any, weight: Any, seed: Any, schema: Schema, limits: Limits) -> tuple[Array, Array | None]:
-    edges, levels = _choose_on_device(x, weight, seed, schema, limits.size, limits.max_bins, limits.max_levels)
+def _fit_on_device(x: Any, weight: Any, seed: Any, schema: Schema, params: BinningParams) -> tuple[Array, Array | None]:
+    edges, levels = _choose_on_device(x, weight, seed, schema, params.size, params.max_bins, params.max_levels)
 
     def complete(chosen: cuts.Chosen, features: Any, most: Any, choose: Any) -> Array:
-        if not limits.rare_values:
+        if not params.rare_values:
             return chosen.table
         few = (chosen.count if is_traced(chosen) else np.asarray(chosen.count)) <= most
         if not is_traced(few) and not few.any():
@@ -247,21 +262,21 @@ def _fit_on_device(x: Any, weight: Any, seed: Any, schema: Schema, limits: Limit
         return rare.choose_again(x, weight, np.array(features, np.int32), few, chosen, schema.missing, choose)
 
     every = np.arange(schema.num_features)
-    most = np.where(np.isin(every, schema.categorical), -1, limits.max_bins).astype(np.int32)
+    most = np.where(np.isin(every, schema.categorical), -1, params.max_bins).astype(np.int32)
     return (
         complete(edges, every, most, cuts.edges),
-        None if levels is None else complete(levels, schema.categorical, limits.max_levels - 1, cuts.levels),
+        None if levels is None else complete(levels, schema.categorical, params.max_levels - 1, cuts.levels),
     )
 
 
 def _fit_on_host(
-    x: Any, weight: Any, seed: Any, schema: Schema, limits: Limits, picked: np.ndarray | None = None
+    x: Any, weight: Any, seed: Any, schema: Schema, params: BinningParams, picked: np.ndarray | None = None
 ) -> tuple[Schema, np.ndarray, np.ndarray | None]:
-    weight, max_bins, max_levels = None if weight is None else np.asarray(weight), limits.max_bins, limits.max_levels
-    sample = sample_columns(x, *_sample(len(x), weight, seed, limits.size, np, picked))
+    weight, max_bins, max_levels = None if weight is None else np.asarray(weight), params.max_bins, params.max_levels
+    sample = sample_columns(x, *_sample(len(x), weight, seed, params.size, np, picked))
     numbered = (
         rare.with_rare_values(x, weight, sample, schema, max_bins, max_levels)
-        if limits.rare_values
+        if params.rare_values
         else enumerate(sample)
     )
     given, tables, labels, times, levels = set(schema.categorical), {}, {}, {}, {}
@@ -316,30 +331,30 @@ def _refuse_fractions(name: str, codes: np.ndarray, missing: float | None) -> No
         raise ValueError(f"{name} is categorical, so it must hold whole numbers or NaN; it holds {odd[0]}.")
 
 
-def _refuse_wide(schema: Schema, x: np.ndarray, limits: Limits) -> None:
-    if tables := _fit_on_host(x, None, np.uint32(0), schema, limits)[0].tables:
+def _refuse_wide(schema: Schema, x: np.ndarray, params: BinningParams) -> None:
+    if tables := _fit_on_host(x, None, np.uint32(0), schema, params)[0].tables:
         raise TypeError(
             f"Columns {sorted(tables)} hold values that float32 cannot tell apart, so their bins must be chosen on "
             "the host, but weight or seed is traced. Call fit_bins outside the transformation."
         )
 
 
-def _arrange(schema: Schema, edges: Any, levels: Any) -> Bins:
+def _build_bins(schema: Schema, edges: Any, levels: Any) -> Bins:
     """Sets aside room for each feature: as much as its bins need if they are known, else as much as they could."""
     values = np.full(schema.num_features, edges.shape[1])
-    coded = list(schema.categorical)
+    categorical = list(schema.categorical)
     if is_traced(edges):
-        values[coded] = 0 if levels is None else levels.shape[1]
+        values[categorical] = 0 if levels is None else levels.shape[1]
     else:
         edges = np.asarray(edges)
         values = (edges != keys.BEYOND).sum(1) + 1
         if levels is not None:
             levels = np.asarray(levels)
-            values[coded] = (levels != keys.BEYOND).sum(1)
-            for feature, row in zip(coded, levels, strict=True):
+            values[categorical] = (levels != keys.BEYOND).sum(1)
+            for feature, row in zip(categorical, levels, strict=True):
                 if feature not in schema.tables and feature not in schema.labels:
                     _refuse_fractions(title(schema.names, feature), keys.from_keys(row[row != keys.BEYOND]), None)
-    layout = Layout(tuple(size_for(int(count), f in coded) for f, count in enumerate(values)), schema.categorical)
+    layout = Layout(tuple(size_for(int(count), f in categorical) for f, count in enumerate(values)), schema.categorical)
 
     def resize(table: Any, width: int) -> Array:
         padding = ((0, 0), (0, max(0, width - table.shape[1])))

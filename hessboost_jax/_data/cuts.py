@@ -42,9 +42,11 @@ def integer_weights(weight: Any) -> Any:
     xp = keys.namespace(weight)
 
     def scaled(power: Any) -> Any:
+        # Adding to the exponent's bits multiplies by 2**power with no float arithmetic.
         bits = xp.maximum(weight.view(np.int32) + (power << 23), _ONE)
         return xp.where(weight > 0, xp.ceil(bits.view(np.float32)).astype(np.int32), np.int32(0))
 
+    # The first scale is safe for any weights. Their sum at that scale tells how much finer the second can be.
     coarse = np.int32(29 - weight.size.bit_length()) - _exponent(xp.maximum(weight.max(), floats.TINY))
     return scaled(coarse + np.int32(29) - _exponent(xp.maximum(scaled(coarse).sum(dtype=np.int32), 1)))
 
@@ -76,6 +78,7 @@ def choose_cuts(weight: Any, max_bins: int) -> Any:
     beside_heavy = (heavy[:-1] | heavy[1:]) & (weight[1:] > 0)
     bins_left = xp.maximum(max_bins - beside_heavy.sum(dtype=np.int32), 1)
     light = xp.where(heavy, np.int32(0), weight)
+    # Capping the weights shortens the step, which lowers the cap; so it is repeated.
     for _ in range(4):
         light = xp.minimum(light, light.sum(dtype=np.int32) // bins_left + 1)
     step = light.sum(dtype=np.int32) // bins_left + 1

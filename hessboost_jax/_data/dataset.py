@@ -17,6 +17,7 @@ from hessboost_jax._data.schema import device_keys, level_numbers
 from hessboost_jax._numerics import floats, hashing, keys
 from hessboost_jax._numerics.pytrees import off_mesh, pytree
 from hessboost_jax._settings import checks
+from hessboost_jax._typing import Features, PyTree, RowValues
 from pallas_kernels.runtime.metal import metal_safe
 
 _BLOCK_CELLS = 1 << 23
@@ -40,7 +41,7 @@ class Dataset:
 
     bins: Bins
     words: Array
-    y: Any
+    y: PyTree
     weight: Array | None
     offset: Array | None
     margin: Array | None
@@ -49,6 +50,7 @@ class Dataset:
 
     @property
     def num_rows(self) -> int:
+        """The rows, with those of weight 0."""
         return self.words.shape[-2]
 
     @property
@@ -66,13 +68,22 @@ class Dataset:
         """float32[rows], ones if no weights were given."""
         return jnp.ones(self.num_rows, jnp.float32) if self.weight is None else floats.flush(self.weight)
 
-    def replace(self, **changes: Any) -> "Dataset":
-        """The same binned rows, not copied, with another `y`, `weight`, `offset`, `margin` or `group`."""
+    def replace(self, **changes: RowValues | PyTree | None) -> "Dataset":
+        """The same binned rows, not copied, with another `y`, `weight`, `offset`, `margin` or `group`.
+
+        Returns:
+            A new data set. None for a weight, an offset, a margin or a group takes it away.
+
+        Examples:
+            >>> float(data.replace(weight=np.full(200, 0.5)).row_weights.sum())
+            100.0
+        """
         for name in changes.keys() - set(_REPLACEABLE):
             raise TypeError(
                 f"replace takes {', '.join(_REPLACEABLE)}; got {name!r}.{checks.suggestion(name, _REPLACEABLE)}"
             )
-        rows, fields = self.num_rows, vars(self) | {name: off_mesh(value) for name, value in changes.items()}
+        rows = self.num_rows
+        fields: dict[str, Any] = vars(self) | {name: off_mesh(value) for name, value in changes.items()}
         weight = row_arrays.weights(fields["weight"], rows)
         fields["y"] = row_arrays.labels(fields["y"], rows, weight)
         for name in ("offset", "margin"):
@@ -92,7 +103,14 @@ class Dataset:
 
 
 def dataset(
-    bins: Bins, X: Any, y: Any, *, weight: Any = None, group: Any = None, offset: Any = None, margin: Any = None
+    bins: Bins,
+    X: Features,
+    y: PyTree,
+    *,
+    weight: RowValues | None = None,
+    group: RowValues | None = None,
+    offset: RowValues | None = None,
+    margin: RowValues | None = None,
 ) -> Dataset:
     """Puts rows in `bins`, on the device.
 
@@ -103,7 +121,14 @@ def dataset(
         weight: [rows]. The features and labels of a row of weight 0 change nothing.
         group: One query id per row, in any order. It cannot be traced.
         offset: A fixed part of each row's margin, such as the log of an exposure.
-        margin: For a validation set when training goes on from a model: that model's raw predictions for these rows.
+        margin: For a validation set in a warm start: the starting model's raw predictions for these rows.
+
+    Returns:
+        The data set, for `init`, `train` and `train_step`.
+
+    Examples:
+        >>> hb.dataset(hb.fit_bins(X), X, y, weight=np.ones(200)).num_rows
+        200
     """
     checks.instance("bins", bins, Bins)
     x = off_mesh(check_features(bins.schema, X))
@@ -130,6 +155,7 @@ def _bin_host_rows(bins: Bins, x: Any) -> tuple[Array, bool]:
         return _bin_device_rows(bins, prepare(bins.schema, x))[0], True
     words = jnp.zeros((len(x), bins.layout.packing.words), jnp.int32)
     for wanted in range(0, len(x), size):
+        # The last block overlaps the one before, so that all have one shape and compile once.
         first = min(wanted, len(x) - size)
         block = prepare(bins.schema, x[first : first + size])
         words = _fill(jax.block_until_ready(words), bins, block, np.int32(first))
@@ -147,9 +173,9 @@ def _bin_block(bins: Bins, x: Array) -> Array:
     feature = jnp.arange(layout.num_features, dtype=jnp.int32)[None]
     binned = jnp.where(values == keys.MISSING, 0, 1 + keys.count_below(bins.edges, feature, values))
     if bins.levels is not None:
-        coded = np.array(layout.categorical)
+        categorical = np.array(layout.categorical)
         binned = metal_safe(
-            lambda x, new: x.at[:, coded].set(new), binned, level_numbers(bins.levels, values[:, coded])
+            lambda x, new: x.at[:, categorical].set(new), binned, level_numbers(bins.levels, values[:, categorical])
         )
     return layout.packing.pack(binned[:, layout.features] if layout.packing.wide else binned)
 
@@ -174,8 +200,8 @@ def hash_table(table: Array) -> Array:
     """A uint32 hash of a two-dimensional int32 array."""
 
     def share(block: Array, first: Array | int) -> Array:
-        row, column = (lax.broadcasted_iota(jnp.uint32, block.shape, axis) for axis in (0, 1))
-        return hashing.draw(hashing.draw(hashing.mix(column), row + jnp.uint32(first)), block).sum(dtype=jnp.uint32)
+        row, word = (lax.broadcasted_iota(jnp.uint32, block.shape, axis) for axis in (0, 1))
+        return hashing.draw(hashing.draw(hashing.mix(word), row + jnp.uint32(first)), block).sum(dtype=jnp.uint32)
 
     # In blocks, as the CPU's compiler would store the hash of every cell before adding them up.
     size = max(1, _BLOCK_CELLS // max(1, table.shape[1]))
@@ -193,4 +219,5 @@ def _fingerprint(bins: Bins, words: Array, trusted: Array) -> Array:
     value = hash_table(words)
     for table in jax.tree.leaves(bins):
         value = hashing.draw(value, hash_table(table))
+    # The low bit is set, as 0 marks rows that were encoded for other bins.
     return jnp.where(trusted, value | np.uint32(1), np.uint32(0))

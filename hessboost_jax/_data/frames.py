@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hessboost_jax._data import precision, text
+from hessboost_jax._data import level_types, numeric_text
 from hessboost_jax._data.schema import Schema, column_keys, narrow
 from hessboost_jax._data.series import KINDS, Column, narwhals, read_series
 from hessboost_jax._extras import require
@@ -129,9 +129,9 @@ def read_frame(value: Any, schema: Schema | None = None) -> Frame:
         for feature, source in enumerate(sources)
     ]
     if schema is not None:
-        coded = set(schema.categorical)
+        categorical = set(schema.categorical)
         columns = [
-            _as_trained(schema, feature, column, title(names, feature))._replace(categorical=feature in coded)
+            _as_trained(schema, feature, column, title(names, feature))._replace(categorical=feature in categorical)
             for feature, column in enumerate(columns)
         ]
     return Frame(names, tuple(columns), rows)
@@ -205,7 +205,7 @@ def _as_trained(schema: Schema, feature: int, column: Column, name: str) -> Colu
             "numbers that the model was trained on: plain values, or a category's codes with NaN for -1."
         )
     if column.kind != kind and schema.labels.get(feature) != ():
-        stray = text.stray_value(column.texts) if kind == "number" else None
+        stray = numeric_text.stray_value(column.texts) if kind == "number" else None
         cause = f": {stray}" if stray else ""
         raise TypeError(f"{name} holds {KINDS[column.kind]}, but it held {KINDS[kind]} in training{cause}.")
     labels = schema.labels.get(feature)
@@ -221,12 +221,12 @@ def _as_trained(schema: Schema, feature: int, column: Column, name: str) -> Colu
             "Pass it as float64 or int64."
         )
     if wide_levels:
-        precision.refuse_blurred(name, schema.tables[feature], column.dtype)
+        level_types.refuse_blurred(name, schema.tables[feature], column.dtype)
     if not labels:
         return column
-    precision.refuse_blurred(name, labels, column.dtype)
+    level_types.refuse_blurred(name, labels, column.dtype)
     distinct, codes = np.unique(np.where(column.null, np.nan, column.values), return_inverse=True)
-    matched = precision.twins(name, labels, distinct.astype(np.float64), column.dtype)
+    matched = level_types.match_levels(name, labels, distinct.astype(np.float64), column.dtype)
     return column._replace(values=matched[codes], source=None)
 
 

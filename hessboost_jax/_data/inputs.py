@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hessboost_jax._data import precision
+from hessboost_jax._data import level_types
 from hessboost_jax._data.frames import Frame, is_frame, read_frame, title
 from hessboost_jax._data.schema import Schema, fits_float32, host_keys, narrow, numeric_array
 from hessboost_jax._data.series import Column
@@ -84,7 +84,7 @@ def check_features(schema: Schema, features: Any) -> Any:
         )
     if x.dtype == np.float64:
         for feature in schema.strict & set(schema.categorical):
-            precision.refuse_blurred(title(schema.names, feature), schema.tables[feature], x.dtype)
+            level_types.refuse_blurred(title(schema.names, feature), schema.tables[feature], x.dtype)
     return x
 
 

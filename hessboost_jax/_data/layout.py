@@ -33,7 +33,7 @@ class Layout:
 
     @functools.cached_property
     def features(self) -> np.ndarray:
-        """The feature in each packed column."""
+        """The features in their packed order: those of one byte first."""
         return np.argsort(np.array(self.sizes) > WINDOW, kind="stable").astype(np.int32)
 
     @functools.cached_property

@@ -27,7 +27,7 @@ from hessboost_jax._numerics import floats, keys
 MOST_ROWS = 1 << 16
 _BLOCK_ROWS, _BLOCK_COLUMNS = 1 << 16, 32
 _THREADS = 8
-_COMPARED_IN_TURN = 8
+_COMPARED_ONE_BY_ONE = 8
 """Up to so many values, a comparison with each is quicker than a sort."""
 
 
@@ -68,8 +68,8 @@ def few_values(
 def _outside(values: np.ndarray, seen: np.ndarray) -> np.ndarray:
     """The places of the values that are neither NaN nor in `seen`."""
     values = _comparable(values)
-    if len(seen) <= _COMPARED_IN_TURN:
-        other = values == values
+    if len(seen) <= _COMPARED_ONE_BY_ONE:
+        other = values == values  # False for NaN.
         for value in seen:
             other &= values != value
         return np.flatnonzero(other)
@@ -169,6 +169,7 @@ def choose_again(
     ranks = jnp.cumsum(few, dtype=jnp.int32)
 
     def complete(done: Array, table: Array) -> Array:
+        # The next feature with few values. The loop skips the others, which are never read in full.
         row = (ranks <= done).sum(dtype=jnp.int32)
         seen, counts = chosen.values[row], chosen.weight[row]
         column = float_keys(lax.dynamic_index_in_dim(x, features[row], 1), missing)
@@ -180,7 +181,7 @@ def choose_again(
             ones = (rare != keys.BEYOND).astype(jnp.int32)
             return choose(jnp.concatenate([seen, rare]), jnp.concatenate([counts, ones]), table.shape[1]).table
 
-        # A loop of one turn or none, as Metal has no conditional.
+        # A loop of one iteration or none, as Metal has no conditional.
         new = lax.fori_loop(np.int32(0), unseen.any().astype(jnp.int32), with_unseen, table[row])
         return lax.dynamic_update_index_in_dim(table, new, row, 0)
 

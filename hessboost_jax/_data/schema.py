@@ -34,11 +34,11 @@ class Schema:
         num_features: Columns of `X`.
         categorical: The categorical columns, in order.
         missing: A value that is missing, besides NaN.
-        tables: For each wide column, its sorted cut points or levels as int64 or float64; or, if training went on with
+        tables: For each wide column, its sorted cut points or levels as int64 or float64; or, after a warm start on
             data that neither type holds together with the old, as in `to_pairs`.
         names: The columns' distinct names, or None. A frame is matched by them, and an array by position.
         labels: For each categorical column with named levels, those levels: all `str`, or all finite `int` and `float`,
-            distinct and in Python's sorted order. A value's key is its position here, from 0, as a plain integer (not
+            distinct and in Python's sorted order. A value's key is its position here, from 0, as an integer (not
             the key of that number as a float); -1 if it is not here, so that it takes bit 0 of a split's categories;
             and `MISSING` for a null or NaN. `Model.levels` holds these positions. Such a column has no table, and
             `missing` does not apply to it.
@@ -50,7 +50,7 @@ class Schema:
         lenient: The numeric wide columns, in order, that also take float32. Their tables hold an imported model's
             float64 thresholds, which need no more of a value than float32 keeps, but do not sit where it rounds.
 
-    With `labels` or `times`, `X` must be a frame or be encoded: plain numbers would be a guess at codes or units.
+    With `labels` or `times`, `X` must be a frame or be encoded: bare numbers would be a guess at codes or units.
     """
 
     num_features: int
@@ -75,7 +75,7 @@ class Schema:
 
     @property
     def takes_float32(self) -> bool:
-        """Whether `device_keys` reads a plain float32 array rightly."""
+        """Whether `device_keys` reads an unencoded float32 array rightly."""
         return not (self.strict or self.labels or self.times)
 
     @functools.cached_property
@@ -152,9 +152,17 @@ def to_pairs(values: np.ndarray) -> np.ndarray:
     """
     pairs = values.astype(np.complex128)
     if values.dtype == np.int64:
+        # float64 holds each half exactly, and so their difference from the rounded whole.
         low = values & 0xFFFFFFFF
         pairs.imag = ((values - low).astype(np.float64) - pairs.real) + low
     return pairs
+
+
+def from_pair(entry: complex) -> float:
+    """An entry of a table as a Python int or float, exactly. The inverse of `to_pairs`, for one value."""
+    if isinstance(entry, complex):
+        return int(entry.real) + int(entry.imag) if entry.imag else entry.real
+    return entry
 
 
 def positions(table: np.ndarray, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -211,14 +219,14 @@ def _by_rules(schema: Schema, column: np.ndarray, categorical: bool) -> tuple[np
 
 def _keys_by_rules(schema: Schema, x: Array) -> Array:
     """The keys of float32 features [..., features] under `schema.rules`."""
-    coded = np.zeros((1,) * (x.ndim - 1) + (schema.num_features,), bool)
-    coded[..., list(schema.categorical)] = True
+    is_categorical = np.zeros((1,) * (x.ndim - 1) + (schema.num_features,), bool)
+    is_categorical[..., list(schema.categorical)] = True
     if schema.rules == "xgboost":
-        return float_keys(jnp.where(coded & (keys.to_keys(x) > 0), jnp.trunc(x), x), schema.missing)
-    result = keys.to_keys(jnp.where(coded, jnp.trunc(x), x))
+        return float_keys(jnp.where(is_categorical & (keys.to_keys(x) > 0), jnp.trunc(x), x), schema.missing)
+    result = keys.to_keys(jnp.where(is_categorical, jnp.trunc(x), x))
     if schema.missing is None:
         return result
-    return jnp.where(~coded & (jnp.abs(result) <= keys.to_keys(LIGHTGBM_ZERO)), keys.MISSING, result)
+    return jnp.where(~is_categorical & (jnp.abs(result) <= keys.to_keys(LIGHTGBM_ZERO)), keys.MISSING, result)
 
 
 def floor_keys(table: np.ndarray) -> np.ndarray:

@@ -77,12 +77,12 @@ def read_series(name: str, value: Any) -> Column:
     series = nw.from_native(value, series_only=True)
     if isinstance(dtype := getattr(series.to_native(), "dtype", None), np.dtype) and not dtype.isnative:
         series = nw.from_native(series.to_native().astype(dtype.newbyteorder("=")), series_only=True)
-    column = _read(name, _plain_arrow(series) if series.implementation.is_pyarrow() else series)
+    column = _read(name, _decode_arrow(series) if series.implementation.is_pyarrow() else series)
     has_codes = series.dtype in (nw.Categorical, nw.Enum)
     return column._replace(categorical=column.kind == "text" or has_codes, has_codes=has_codes)
 
 
-def _plain_arrow(series: Any) -> Any:
+def _decode_arrow(series: Any) -> Any:
     """Decodes dictionaries and views, which few of Arrow's functions take."""
     arrow, array = series.__native_namespace__(), series.to_native()
     if arrow.types.is_dictionary(array.type):
@@ -104,13 +104,13 @@ def _read(name: str, series: Any) -> Column:
             raise _unreadable(name, "lists or other nested values") from None
         stored = getattr(distinct.dtype, "categories", distinct).dtype
         stored, distinct = getattr(stored, "numpy_dtype", stored), distinct.tolist()
-        # pandas.cut makes categories of intervals, and a row that is taken from them holds plain objects.
+        # pandas.cut makes categories of intervals, and a row that is taken from them holds them as objects.
         named = ("Interval", "Period") if dtype in (nw.Categorical, nw.Enum, nw.Object) else ("Interval",)
         column = _from_objects(name, [str(each) if type(each).__name__ in named else each for each in distinct])
         column = column._replace(has_intervals=any(type(each).__name__ == "Interval" for each in distinct[:1]))
         if isinstance(stored, np.dtype) and stored in _SHORT_FLOATS:
             column = column._replace(source=stored)
-        return _spread(column, np.asarray(codes))
+        return _take_with_nulls(column, np.asarray(codes))
     null = series.is_null().to_numpy()
     present = series.drop_nulls() if null.any() else series
     if is_number:
@@ -125,10 +125,10 @@ def _read(name: str, series: Any) -> Column:
         column = _from_numbers(codes)._replace(kind="text", texts=texts)
     else:
         column = _from_objects(name, present.to_list())
-    return _spread(column, np.where(null, -1, np.cumsum(~null) - 1)) if null.any() else column
+    return _take_with_nulls(column, np.where(null, -1, np.cumsum(~null) - 1)) if null.any() else column
 
 
-def _spread(column: Column, rows: np.ndarray) -> Column:
+def _take_with_nulls(column: Column, rows: np.ndarray) -> Column:
     """The given rows of `column`, where -1 is a null."""
     values = np.append(column.values, np.zeros(1, column.values.dtype))
     return column._replace(values=values[rows], null=np.append(column.null, True)[rows])
@@ -164,7 +164,7 @@ def _from_objects(name: str, values: list[Any]) -> Column:
     if any(value is None for value in values):
         null = np.array([value is None for value in values])
         present = _from_objects(name, [value for value in values if value is not None])
-        return _spread(present, np.where(null, -1, np.cumsum(~null) - 1))
+        return _take_with_nulls(present, np.where(null, -1, np.cumsum(~null) - 1))
     kind, *others = sorted({_kind_of(value) for value in values}) or ["text"]
     if others or kind not in KINDS:
         raise _unreadable(name, " mixed with ".join(KINDS.get(each, each) for each in (kind, *others)))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hessboost_jax._data import precision, row_arrays
+from hessboost_jax._data import level_types, row_arrays
 from hessboost_jax._data.bins import MAX_BINS
 from hessboost_jax._data.frames import Frame, as_labels, frame_keys, title
 from hessboost_jax._data.inputs import is_encoded
@@ -58,7 +58,7 @@ def check_levels(schema: Schema, levels: Any, x: Any, weight: Any = None) -> Non
         name, known = title(schema.names, feature), known[known != keys.BEYOND]
         by_value = feature not in schema.labels and feature not in schema.tables
         if by_value and len(column.values) and jnp.issubdtype(column.dtype, jnp.floating) and column.dtype.itemsize < 4:
-            precision.refuse_blurred(name, keys.from_keys(known).astype(np.float64), column.dtype)
+            level_types.refuse_blurred(name, keys.from_keys(known).astype(np.float64), column.dtype)
         if len(column.values) < _LEAST_ROWS:
             continue
         if schema.rules is not None:

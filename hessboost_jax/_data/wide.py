@@ -23,7 +23,7 @@ def _meets_missing(narrowed: np.ndarray, missing: float | None) -> bool:
 
 
 def _midpoints(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    if low.dtype == np.int64:
+    if low.dtype == np.int64:  # Halved first, as the sum could overflow.
         return (low >> 1) + (high >> 1) + (low & high & 1)
     with np.errstate(invalid="ignore", under="ignore"):
         return np.fmax(low, np.minimum(low / 2 + high / 2, np.nextafter(high, -np.inf)))
@@ -64,13 +64,13 @@ def _last_values(thresholds: np.ndarray) -> np.ndarray:
     middle = (low + high) / 2
     rounds_up = keys.to_keys(narrow(middle)) > thresholds
     # Here integers lie closer together than floats do.
-    sparse = (np.abs(middle) > 2.0**53) & (np.abs(middle) <= 2.0**63)
-    pairs = to_pairs(np.where(rounds_up & ~sparse, np.nextafter(middle, -np.inf), middle))
-    pairs.imag = np.where(rounds_up & sparse, -1, 0)
+    coarse = (np.abs(middle) > 2.0**53) & (np.abs(middle) <= 2.0**63)
+    pairs = to_pairs(np.where(rounds_up & ~coarse, np.nextafter(middle, -np.inf), middle))
+    pairs.imag = np.where(rounds_up & coarse, -1, 0)
     return pairs
 
 
-def _plainest(pairs: np.ndarray) -> np.ndarray:
+def _from_pairs(pairs: np.ndarray) -> np.ndarray:
     """Pairs as int64 or float64, if one of them holds all."""
     if np.all((pairs.real == np.floor(pairs.real)) & (np.abs(pairs.real) < 2.0**63)):
         return pairs.real.astype(np.int64) + pairs.imag.astype(np.int64)
@@ -99,4 +99,4 @@ def unite(
     for key, (inside, values) in zip(moved, meanings, strict=True):
         key[inside] = np.searchsorted(union, values)
     whole = [table for table in tables if table is not None and len(table) == len(union)]
-    return whole[0] if whole else _plainest(union), moved
+    return whole[0] if whole else _from_pairs(union), moved

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hessboost_jax._data.schema import Schema
+from hessboost_jax._data.schema import Schema, from_pair
+from hessboost_jax._data.thresholds import threshold_value
 from hessboost_jax._numerics import keys
 
 _LONGEST_TIME = 9e12
@@ -30,14 +31,6 @@ def feature_names(schema: Schema) -> tuple[str, ...]:
     return schema.names or tuple(f"x{feature}" for feature in range(schema.num_features))
 
 
-def _exact(value: Any) -> Any:
-    """An entry of a schema's table as a Python number."""
-    value = value.item()
-    if isinstance(value, complex):
-        return int(value.real) + int(value.imag) if value.imag else value.real
-    return value
-
-
 def _spell(schema: Schema, feature: int, value: Any) -> str:
     kind = schema.times.get(feature)
     if kind == "duration":
@@ -53,17 +46,13 @@ def level_names(schema: Schema, feature: int, levels: np.ndarray) -> np.ndarray:
     levels = levels[levels != keys.BEYOND]
     if feature in schema.labels:
         return np.array([str(schema.labels[feature][key]) for key in levels], object)
-    values = map(_exact, schema.tables[feature][levels] if feature in schema.tables else keys.from_keys(levels))
-    return np.array([_spell(schema, feature, int(value)) for value in values], object)
+    values = schema.tables[feature][levels] if feature in schema.tables else keys.from_keys(levels)
+    return np.array([_spell(schema, feature, int(from_pair(value))) for value in values.tolist()], object)
 
 
 def numeric(schema: Schema, feature: int, key: np.int32) -> Condition:
     """The condition of a split with this threshold."""
-    table = schema.tables.get(feature)
-    if table is None:
-        value = keys.from_keys(np.array(key))[()]
-    else:
-        value = -np.inf if key < 0 else np.inf if key >= len(table) else _exact(table[key])
+    value = threshold_value(schema, feature, key)
     return Condition(float(value), None, f"<= {_spell(schema, feature, value)}")
 
 

@@ -1,7 +1,7 @@
 """Plots, with Matplotlib. Each draws on `ax`, or on a new figure, and returns the axes."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,8 +11,12 @@ from hessboost_jax._extras import require
 from hessboost_jax._model.importance import feature_importance
 from hessboost_jax._model.model import Model, rounds_on_host
 from hessboost_jax._settings import checks
+from hessboost_jax._typing import ArrayLike, ImportanceKind
 
-_LITERAL = {"parse_math": False, "usetex": False}
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 """Matplotlib would read `$` and `\\` in a name as mathematics."""
 _LONGEST_LINE = 40
 _MOST_BOXES = 2000
@@ -21,7 +25,7 @@ _VALUES_SHOWN = 4
 _FONT_SIZE = 9
 
 
-def _axes(ax: Any, width: float, height: float) -> Any:
+def _axes(ax: "Axes | None", width: float, height: float) -> "Axes":
     if ax is not None:
         return ax
     size = np.minimum([width, height], _MOST_INCHES)
@@ -34,8 +38,25 @@ def _line(text: Any) -> str:
     return text if len(text) <= _LONGEST_LINE else f"{text[: _LONGEST_LINE - 13]}…{text[-12:]}"
 
 
-def plot_importance(model: Model, *, kind: str = "gain", max_features: int | None = 20, ax: Any = None) -> Any:
-    """Bars of `feature_importance(model, kind=kind)`, the largest on top. `max_features=None` shows all."""
+def plot_importance(
+    model: Model, *, kind: ImportanceKind = "gain", max_features: int | None = 20, ax: "Axes | None" = None
+) -> "Axes":
+    """Bars of `feature_importance`, the largest on top.
+
+    Args:
+        model: A trained model.
+        kind: As for `feature_importance`.
+        max_features: The most bars; None shows all.
+        ax: Matplotlib axes, in place of a new figure.
+
+    Returns:
+        The Matplotlib axes.
+
+    Examples:
+        >>> ax = hb.plot_importance(model, max_features=2)
+        >>> [label.get_text() for label in ax.get_yticklabels()]
+        ['x1', 'x0']
+    """
     rounds_on_host(model, "plot_importance")
     most = None if max_features is None else checks.whole("max_features", max_features, 1)
     totals, names = np.asarray(feature_importance(model, kind=kind), np.float64), feature_names(model.schema)
@@ -49,13 +70,22 @@ def plot_importance(model: Model, *, kind: str = "gain", max_features: int | Non
     return ax
 
 
-def plot_history(history: Mapping[str, Mapping[str, Any]], *, metric: str | None = None, ax: Any = None) -> Any:
+def plot_history(
+    history: Mapping[str, Mapping[str, ArrayLike]], *, metric: str | None = None, ax: "Axes | None" = None
+) -> "Axes":
     """One metric by round, with a line for each data set.
 
     Args:
         history: From `fit` or `train`, or an estimator's `evals_result_`.
         metric: By default the first.
-        ax: Matplotlib axes.
+        ax: Matplotlib axes, in place of a new figure.
+
+    Returns:
+        The Matplotlib axes.
+
+    Examples:
+        >>> hb.plot_history({"valid": {"l2": [4.0, 2.5, 2.0]}}).get_ylabel()
+        'l2'
     """
     if not isinstance(history, Mapping) or not all(isinstance(curves, Mapping) for curves in history.values()):
         raise TypeError("history must hold history[name][metric], as fit(..., return_history=True) gives it.")
@@ -80,14 +110,22 @@ def plot_history(history: Mapping[str, Mapping[str, Any]], *, metric: str | None
     return ax
 
 
-def plot_tree(model: Model, tree: int = 0, *, max_depth: int | None = None, ax: Any = None) -> Any:
+def plot_tree(model: Model, tree: int = 0, *, max_depth: int | None = None, ax: "Axes | None" = None) -> "Axes":
     """One tree, with its root on the left. A row that meets a condition takes the upper branch.
 
     Args:
         model: A trained model.
         tree: Its number, as in `tree_table`.
-        max_depth: Draw only so many levels of splits.
+        max_depth: Draw only the nodes down to this depth.
         ax: Matplotlib axes. A new figure is sized to fit the tree.
+
+    Returns:
+        The Matplotlib axes.
+
+    Examples:
+        >>> ax = hb.plot_tree(model, 0, max_depth=1)
+        >>> [text.get_text().split()[0] for text in ax.texts if "200 rows" in text.get_text()]
+        ['x0']
     """
     count = rounds_on_host(model, "plot_tree") * model.leaves.shape[1]
     if not count:
@@ -101,7 +139,7 @@ def plot_tree(model: Model, tree: int = 0, *, max_depth: int | None = None, ax: 
     is_end = (table["leaf"] >= 0) | (depth == last)
     places = _places(table, is_end)
     labels = {node: _box_lines(table, node, is_end[node]) for node in places}
-    # In characters: each level is as wide as its longest line, and a gap holds the branches' words.
+    # In characters: each depth is as wide as its longest line, and a gap holds the branches' words.
     widths = np.zeros(last + 1)
     np.maximum.at(widths, depth[list(labels)], [max(map(len, lines)) + 16 for lines in labels.values()])
     starts, height = np.cumsum(widths) - widths, max(places.values()) + 1
@@ -140,6 +178,6 @@ def _box_lines(table: dict[str, Any], node: int, is_end: bool) -> list[str]:
     if table["leaf"][node] < 0:
         test = f"{_line(table['feature_name'][node])} {_line(table['condition'][node])}"
         return [test, f"{size}, …" if is_end else size]
-    values = [f"{column[node]:.4g}" for name, column in table.items() if name.startswith("value")]
+    values = [f"{field[node]:.4g}" for name, field in table.items() if name.startswith("value")]
     shown = ", ".join(values[:_VALUES_SHOWN] + ["…"] * (len(values) > _VALUES_SHOWN))
     return [f"leaf {table['leaf'][node]}: {shown}", size]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,13 @@ from jax import Array, lax
 
 from hessboost_jax._data.inputs import check_features
 from hessboost_jax._data.schema import device_keys
-from hessboost_jax._explain.passes import contributions
-from hessboost_jax._explain.splits import by_level, describe
+from hessboost_jax._explain.splits import by_depth, describe
+from hessboost_jax._explain.tree_shap import contributions
 from hessboost_jax._model import traversal
 from hessboost_jax._model.blocks import in_blocks
 from hessboost_jax._model.model import Model, check_single
-from hessboost_jax._numerics import floats
 from hessboost_jax._sharding.rowwise import where_rows_lie
+from hessboost_jax._typing import Features
 from pallas_kernels.runtime.metal import metal_safe
 
 
@@ -41,18 +41,26 @@ DEVICE_BLOCKS = Blocks(1 << 25, 4096, 16)
 """These hide the cost of a launch."""
 
 
-def shap_values(model: Model, X: Any) -> Array:
-    """Each feature's part in the margins, by path-dependent TreeSHAP: [..., features + 1] for features [..., features].
+def shap_values(model: Model, X: Features) -> Array:
+    """Each feature's part in the margins, by path-dependent TreeSHAP.
 
-    The last column is the expected margin, so a row adds up to `predict(model, X, raw=True)`. A model with an axis of
-    outputs gives [..., outputs, features + 1]. Where a feature is unknown, both sides of a split count, by their
-    training rows; or by their Hessians, in a tree without row counts.
+    Where a feature is unknown, both sides of a split count, by their training rows; or by their Hessians, in a tree
+    without row counts.
 
     It is a pure function. Unlike predictions, its last bits may differ between devices and between calls on a GPU.
 
     Args:
         model: A trained model.
         X: As for `predict`.
+
+    Returns:
+        float32[..., features + 1], or [..., outputs, features + 1] for a model with an axis of outputs. The last entry
+        is the expected margin, so a row adds up to `predict(model, X, raw=True)`.
+
+    Examples:
+        >>> values = hb.shap_values(model, X)
+        >>> values.shape, np.allclose(values.sum(-1), hb.predict(model, X, raw=True), atol=1e-5)
+        ((200, 4), True)
     """
     check_single(model)
     blocks = CPU_BLOCKS if jax.default_backend() == "cpu" else DEVICE_BLOCKS
@@ -76,7 +84,7 @@ def explain(model: Model, x: Array, blocks: Blocks) -> Array:
         values = jnp.zeros((rows, model.num_outputs, features + 1), jnp.float32)
     if model.averaged:
         values /= jnp.maximum(model.num_rounds, 1).astype(jnp.float32)
-    values = metal_safe(lambda x, base: x.at[..., -1].add(base), values, floats.from_bits(model.base)[None])
+    values = metal_safe(lambda x, base: x.at[..., -1].add(base), values, model.starting_margin[None])
     if trusted is not None:
         values = jnp.where(trusted[:, None, None], values, np.float32("nan"))
     return values.reshape(*x.shape[:-1], *model.head.shape(1)[1:], features + 1)
@@ -106,9 +114,9 @@ def _sum_trees(model: Model, keys: Array, blocks: Blocks) -> Array:
 
         def add_trees(number: Array, total: Array) -> Array:
             block = jax.tree.map(lambda all_: lax.dynamic_slice_in_dim(all_, number * block_trees, block_trees), splits)
-            listed = by_level(block, width)
+            ordered = by_depth(block, width)
             return total + lax.map(
-                lambda keys: contributions(listed, keys, is_categorical, width, min(room, features)), keys
+                lambda keys: contributions(ordered, keys, is_categorical, width, min(room, features)), keys
             )
 
         count = (model.num_rounds + block_trees - 1) // block_trees

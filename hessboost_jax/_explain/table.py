@@ -10,16 +10,22 @@ from hessboost_jax._model.model import Model, rounds_on_host
 
 
 def tree_table(model: Model) -> dict[str, Any]:
-    """Columns with an entry for each node, for `pandas.DataFrame`, `polars.DataFrame` or `pyarrow.table`.
+    """A table with a row for each node, for `pandas.DataFrame`, `polars.DataFrame` or `pyarrow.table`.
 
-    Trees are numbered as the columns of `leaf_index` are. A tree's nodes are its splits, from the root at 0, and then
+    Trees are numbered as in `leaf_index`. A tree's nodes are its splits, from the root at 0, and then
     its leaves. What does not apply to a node is -1, NaN or None.
 
     Returns:
+        A dict of NumPy arrays and lists, all of one length.
         `tree`, `round`, `node`, `depth`; the nodes `parent`, `left` and `right`; and `leaf`, as in `leaf_index`.
         `feature` and `feature_name`. `condition` says in words what goes left: numbers up to `threshold`, or the levels
         in `categories`; missing values do if `missing_left`. `gain`. `rows` and `hessian` are sums over the sampled
         training rows. `value` is a leaf's, with the learning rate in it; vector leaves have `value_0`, `value_1`, ...
+
+    Examples:
+        >>> table = hb.tree_table(model)
+        >>> print(table["feature_name"][0], table["depth"][0], table["rows"][0])
+        x0 0 200
     """
     return describe_trees(model, range(rounds_on_host(model, "tree_table") * model.leaves.shape[1]))
 
@@ -47,14 +53,15 @@ def describe_trees(model: Model, numbers: range) -> dict[str, Any]:
     )
     parent, depth = np.full(len(node), -1), np.zeros(len(node), np.int64)
     rows, hessian = trees.leaf_rows[tree, leaf].astype(np.int64), trees.leaf_hessian.view(np.float32)[tree, leaf]
-    levels: list[tuple[np.ndarray, np.ndarray]] = []
+    # Breadth first from the roots for parents and depths, then back up for the sums.
+    by_depth: list[tuple[np.ndarray, np.ndarray]] = []
     inner = np.flatnonzero(is_split & (node == 0))
     while len(inner):
         below = root[inner] + np.stack([left[inner], right[inner]])
-        parent[below], depth[below] = node[inner], len(levels) + 1
-        levels.append((inner, below))
+        parent[below], depth[below] = node[inner], len(by_depth) + 1
+        by_depth.append((inner, below))
         inner = below[is_split[below]]
-    for inner, below in reversed(levels):
+    for inner, below in reversed(by_depth):
         rows[inner], hessian[inner] = rows[below].sum(0), hessian[below].sum(0)
 
     feature, names = of_splits(trees.feature, -1), (*conditions.feature_names(model.schema), None)

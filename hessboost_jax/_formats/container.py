@@ -1,4 +1,4 @@
-"""The frame of a model file, which is the same in every version: a JSON header, raw arrays and a checksum."""
+"""The container of a model file, which is the same in every version: a JSON header, raw arrays and a checksum."""
 
 import hashlib
 import json

@@ -1,21 +1,29 @@
 """The rules of `encode` as JSON. docs/frames.md describes them."""
 
 import json
-import os
 from typing import Any
 
 from hessboost_jax._data.bins import Bins
 from hessboost_jax._data.frames import trained_kind
-from hessboost_jax._data.schema import Schema
+from hessboost_jax._data.schema import Schema, from_pair
 from hessboost_jax._formats import files
 from hessboost_jax._model.model import Model
 from hessboost_jax._model.predict import schema_of
+from hessboost_jax._typing import PathLike
 
 VERSION = 1
 
 
-def save_encoding(model: Model | Bins, path: str | os.PathLike[str]) -> None:
-    """Writes the rules of `encode(model, X)` as JSON, for a server that runs an exported `predict` by itself."""
+def save_encoding(model: Model | Bins, path: PathLike) -> None:
+    """Writes the rules of `encode(model, X)` as JSON, for a server that runs an exported `predict` by itself.
+
+    Examples:
+        >>> import json, pathlib
+        >>> hb.save_encoding(model, "encoding.json")
+        >>> rules = json.loads(pathlib.Path("encoding.json").read_text())
+        >>> rules["dtype"], len(rules["columns"])
+        ('float32', 3)
+    """
     schema = schema_of(model)
     rules = {
         "format": "hessboost-jax encoding",
@@ -34,12 +42,12 @@ def _column(schema: Schema, feature: int) -> dict[str, Any]:
     elif feature in schema.tables:
         rule = "levels" if feature in schema.categorical else "cuts"
         table = [_number(entry) for entry in schema.tables[feature].tolist()]
-    coded, adjust, missing = feature in schema.categorical, None, schema.missing
+    categorical, adjust, missing = feature in schema.categorical, None, schema.missing
     if feature in schema.labels:
         missing = None
-    elif coded and schema.rules == "lightgbm":
+    elif categorical and schema.rules == "lightgbm":
         adjust, missing = "truncate", None
-    elif coded and schema.rules == "xgboost":
+    elif categorical and schema.rules == "xgboost":
         adjust = "truncate positive"
     elif schema.rules == "lightgbm" and missing == 0:
         adjust = "flush"
@@ -55,6 +63,4 @@ def _column(schema: Schema, feature: int) -> dict[str, Any]:
 
 def _number(value: Any) -> str:
     """As a string, since JSON has no infinity and many of its readers round long integers."""
-    if isinstance(value, complex):
-        value = int(value.real) + int(value.imag) if value.imag else value.real
-    return repr(value)
+    return repr(from_pair(value))

@@ -7,8 +7,10 @@ import stat
 from collections.abc import Iterable
 from pathlib import Path
 
+from hessboost_jax._typing import PathLike
 
-def as_path(path: str | os.PathLike[str]) -> Path:
+
+def as_path(path: PathLike) -> Path:
     """`path`, which must be a file's name."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a str or a pathlib.Path; got {type(path).__name__}.")

@@ -20,6 +20,7 @@ from hessboost_jax._model.model import Model, Trees, check_single
 from hessboost_jax._model.validate import validate
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives.links import OutputSpec
+from hessboost_jax._typing import PathLike
 
 VERSION = 1
 _SCHEMA_FIELDS = ("num_features", "categorical", "missing", "wide")
@@ -42,10 +43,15 @@ _TREE_ARRAYS = (
 )
 
 
-def save(model: Model, path: str | os.PathLike[str]) -> None:
+def save(model: Model, path: PathLike) -> None:
     """Writes `model` to one file, whole or not at all. The same model always gives the same bytes.
 
     Unused rounds are written too; `trim` drops them. Your own link function is not written.
+
+    Examples:
+        >>> hb.save(model, "model.hb")
+        >>> hb.load("model.hb")
+        Model(objective='regression', features=3, outputs=1, rounds=10)
     """
     check_single(model)
     target = files.as_path(path)
@@ -58,13 +64,21 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     files.write_atomically(target, container.pack(VERSION, _fields(model), _arrays(model)))
 
 
-def load(path: str | os.PathLike[str], *, link: Callable[[Array], Array] | None = None) -> Model:
+def load(path: PathLike, *, link: Callable[[Array], Array] | None = None) -> Model:
     """Reads and checks a file that `save` wrote. It runs no code from the file.
 
     Args:
         path: The file.
         link: The link of the `Objective` that trained the model. Without it, such a model predicts only with
             `raw=True`.
+
+    Returns:
+        The model, on the default device, with the bits that were saved.
+
+    Examples:
+        >>> hb.save(model, "model.hb")
+        >>> np.array_equal(hb.predict(hb.load("model.hb"), X), hb.predict(model, X))
+        True
     """
     if link is not None and not callable(link):
         raise TypeError(f"link must be a function; got {link!r}.")

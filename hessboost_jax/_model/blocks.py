@@ -37,6 +37,7 @@ def in_blocks(
     if whole or (cores == 1 and isinstance(x, jax.Array)):
         return function(prepare(model.schema, x), offset)
     size = -(-len(x) // (cores * -(-math.prod(x.shape) // _BLOCK_CELLS)))
+    # The last block overlaps the one before, so that all have one shape and compile once.
     starts = [min(wanted, len(x) - size) for wanted in range(0, len(x), size)]
 
     def block(first: int) -> tuple[Any, Any]:
@@ -44,7 +45,7 @@ def in_blocks(
         return prepare(model.schema, x[first : first + size]), own
 
     blocks = map(block, starts)
-    parts = _in_turn(function, blocks) if cores == 1 else _at_once(function, blocks, cores)
+    parts = _sequentially(function, blocks) if cores == 1 else _in_threads(function, blocks, cores)
     if len(parts) == 1:
         return parts[0]
     last = lax.slice_in_dim(parts[-1], len(parts) * size - len(x), size, axis=axis)
@@ -69,16 +70,17 @@ def _free_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _in_turn(function: Callable[[Any, Any], Array], blocks: Iterator[tuple[Any, Any]]) -> list[Array]:
+def _sequentially(function: Callable[[Any, Any], Array], blocks: Iterator[tuple[Any, Any]]) -> list[Array]:
     parts: list[Array] = []
     for x, offset in blocks:
         parts.append(function(_send(x), offset))
+        # Waiting for the block before keeps two on the device: one is walked while the next is copied.
         jax.block_until_ready(parts[-2:-1])
     return parts
 
 
-def _at_once(function: Callable[[Any, Any], Array], blocks: Iterator[tuple[Any, Any]], cores: int) -> list[Array]:
-    """XLA runs a native loop on one core, and the calls of one thread in turn."""
+def _in_threads(function: Callable[[Any, Any], Array], blocks: Iterator[tuple[Any, Any]], cores: int) -> list[Array]:
+    """XLA runs a native loop on one core, and the calls of one thread one after another."""
     parts: list[Future[Array]] = []
     with ThreadPoolExecutor(cores) as pool:
         for block in blocks:

@@ -9,14 +9,22 @@ from jax import Array
 from hessboost_jax._model.model import Model, check_single
 from hessboost_jax._numerics import floats, sums
 from hessboost_jax._settings import checks
+from hessboost_jax._typing import ImportanceKind
 
 
-def feature_importance(model: Model, *, kind: str = "gain") -> Array:
-    """Each feature's total over the splits of the rounds in use: [features].
+def feature_importance(model: Model, *, kind: ImportanceKind = "gain") -> Array:
+    """Each feature's total over the splits of the rounds in use.
 
     Args:
         model: A trained model.
-        kind: "gain" adds up the splits' gains, as float32; "count" counts the splits, as int32.
+        kind: "gain" adds up the splits' gains; "count" counts the splits.
+
+    Returns:
+        [features]: float32 gains, or int32 counts.
+
+    Examples:
+        >>> int(hb.feature_importance(model).argmax())
+        0
     """
     check_single(model)
     return _totals(model, checks.choice("kind", kind, ("gain", "count")))
@@ -30,7 +38,8 @@ def _totals(model: Model, kind: str) -> Array:
     feature = trees.feature.reshape(-1)
     if kind == "count":
         return jax.ops.segment_sum(in_use.astype(jnp.int32), feature, model.num_features)
-    gain = jnp.where(in_use, floats.flush(floats.from_bits(trees.gain)).reshape(-1), 0)
+    gain = jnp.where(in_use, floats.flush(model.split_gains).reshape(-1), 0)
+    # A deterministic sum, as in `sums.scaled_total`, with each feature scaled by its own largest gain.
     top = jnp.full(model.num_features, -127, jnp.int32).at[feature].max(floats.exponent(gain))
     block = jnp.arange(gain.size, dtype=jnp.int32) // sums.BLOCK_ROWS
     zeros = jnp.zeros((model.num_features, gain.size // sums.BLOCK_ROWS + 1), jnp.int32)

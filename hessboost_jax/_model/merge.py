@@ -1,4 +1,4 @@
-"""Going on from a model with other bins: one key space that holds the model's splits and every split of the bins."""
+"""Warm start with other bins: one key space that holds the model's splits and every split of the bins."""
 
 import dataclasses
 from typing import Any
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._data import precision, wide
+from hessboost_jax._data import level_types, wide
 from hessboost_jax._data.bins import Bins
 from hessboost_jax._data.frames import label_positions, number_labels, title
 from hessboost_jax._data.schema import Schema, level_numbers, narrow, to_pairs
@@ -135,7 +135,7 @@ def _unite_labels(
         raise TypeError(
             f"{title(schemas[0].names, feature)} holds text in one of the model and the data, and numbers in the other."
         )
-    precision.refuse_twins(title(schemas[0].names, feature), *used)
+    level_types.refuse_mixed_types(title(schemas[0].names, feature), *used)
     labels = tuple(sorted(union))
     for row, own_labels in zip(levels, used, strict=True):
         row[: len(own_labels)] = label_positions(labels, own_labels)
@@ -172,6 +172,7 @@ def _unite_levels(old: Array, new: Array) -> Array:
     if old is new:
         return old
     if is_traced(old, new):
+        # A union of fixed shape: sort, turn repeats into padding, and sort the padding to the end.
         both = jnp.sort(jnp.concatenate([old, jnp.full((len(old), 1), keys.BEYOND), new], 1))
         both = jnp.sort(
             jnp.concatenate([both[:, :1], jnp.where(both[:, 1:] == both[:, :-1], keys.BEYOND, both[:, 1:])], 1)
@@ -179,6 +180,7 @@ def _unite_levels(old: Array, new: Array) -> Array:
         width = old.shape[1]
         return both if new.shape[1] > width else jnp.where((both[:, width] == keys.BEYOND).all(), both[:, :width], old)
     rows = [np.setdiff1d(row, keys.BEYOND) for row in np.concatenate([old, new], 1)]
+    # With bit 0 for unseen levels, the width fills whole 32-bit words.
     width = max(old.shape[1], *(len(row) | 31 for row in rows))
     united = np.stack([np.pad(row, (0, width - len(row)), constant_values=keys.BEYOND) for row in rows])
     return old if np.array_equal(united, old) else jnp.asarray(united)

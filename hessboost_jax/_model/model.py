@@ -1,5 +1,6 @@
 """The one model type."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,10 +9,12 @@ import numpy as np
 from jax import Array
 
 from hessboost_jax._data.schema import Schema
+from hessboost_jax._data.thresholds import threshold_values
 from hessboost_jax._numerics import floats
 from hessboost_jax._numerics.pytrees import Replaceable, is_traced, pytree, static
 from hessboost_jax._objectives.links import OutputSpec
 from hessboost_jax._settings import checks
+from hessboost_jax._typing import ArrayLike
 
 
 @pytree
@@ -20,7 +23,7 @@ class Trees(Replaceable):
 
     Split i is the i-th that one-at-a-time growth makes. Its left side keeps the number of the leaf that it divides and
     its right side is leaf i + 1. Entries past `num_leaves` are zero. Floats are stored as their bits, so that leaf
-    values are the only arrays an optimiser can move.
+    values are the only arrays an optimiser can move; `Model` has properties that read them.
 
     Attributes:
         feature: int32[L - 1].
@@ -59,6 +62,9 @@ class Model(Replaceable):
 
     A round has one tree per output with one value in each leaf, or one tree with all outputs in each leaf.
 
+    Its other floats are stored as integers, out of an optimiser's reach. Read them as `starting_margin`, `shrinkage`,
+    `split_thresholds`, `split_gains` and `leaf_hessians`. These also take a stack of models.
+
     Attributes:
         trees: The splits.
         leaves: float32[rounds, trees, leaves, values], with the learning rate already in them.
@@ -67,6 +73,16 @@ class Model(Replaceable):
         levels: int32[categorical features, 32 * words - 1], or None: each feature's sorted keys, padded with `BEYOND`.
         num_rounds: int32, the rounds in use. It also numbers the next round for the random draws.
         averaged: Whether the trees' sum is divided by their number, as in a random forest.
+
+    Examples:
+        >>> model
+        Model(objective='regression', features=3, outputs=1, rounds=10)
+        >>> bool(np.isclose(model.starting_margin[0], y.mean()))
+        True
+        >>> print(model.shrinkage[0], model.leaf_hessians[0, 0].sum())
+        0.1 200.0
+        >>> model.split_thresholds.shape, model.split_gains.shape
+        ((10, 1, 30), (10, 1, 30))
     """
 
     trees: Trees
@@ -86,6 +102,7 @@ class Model(Replaceable):
 
     @property
     def num_features(self) -> int:
+        """The columns of `X`."""
         return self.schema.num_features
 
     @property
@@ -95,7 +112,40 @@ class Model(Replaceable):
 
     @property
     def num_outputs(self) -> int:
+        """The margins of each row."""
         return self.head.outputs
+
+    @property
+    def starting_margin(self) -> Array:
+        """float32[outputs]: the margin before the first tree."""
+        return floats.from_bits(self.base)
+
+    @property
+    def shrinkage(self) -> Array:
+        """float32[rounds]: the factor already in each round's leaves. It is the learning rate, as DART rescaled it."""
+        return floats.from_bits(self.rates)
+
+    @property
+    def split_thresholds(self) -> Array | np.ndarray:
+        """[rounds, trees, leaves - 1]: a value of feature `trees.feature` goes left if it is at most this.
+
+        It is NaN for a categorical split, whose levels `tree_table` lists, and for an unused one. Times are in seconds.
+        A column that is not wide is rounded to float32 before it is compared.
+
+        The type holds every threshold exactly. It is float32, and works under `jit`, unless a numeric column is wide.
+        Then it is a NumPy array that cannot be traced: float64, or Python numbers if float64 would round an integer.
+        """
+        return threshold_values(self.schema, self.trees.feature, self.trees.threshold, self.trees.num_leaves)
+
+    @property
+    def split_gains(self) -> Array:
+        """float32[rounds, trees, leaves - 1]: each split's gain; 0 for an unused one."""
+        return floats.from_bits(self.trees.gain)
+
+    @property
+    def leaf_hessians(self) -> Array:
+        """float32[rounds, trees, leaves]: each leaf's sum of Hessians over its sampled training rows; 0 if unused."""
+        return floats.from_bits(self.trees.leaf_hessian)
 
     def __repr__(self) -> str:
         known = isinstance(self.num_rounds, np.ndarray | jax.Array) and not is_traced(self.num_rounds)
@@ -142,7 +192,7 @@ def empty_model(
     )
 
 
-def map_rounds(function: Any, model: Model) -> Model:
+def map_rounds(function: Callable[[Any], Any], model: Model) -> Model:
     """Applies `function` to every array that has a leading axis of rounds."""
     trees, values, rates = jax.tree.map(function, (model.trees, model.leaves, model.rates))
     return model.replace(trees=trees, leaves=values, rates=rates)
@@ -167,7 +217,15 @@ def rounds_on_host(model: Model, action: str) -> int:
 
 
 def trim(model: Model) -> Model:
-    """Drops the unused rounds of the buffer. Predictions do not change."""
+    """Drops the unused rounds of the buffer. It cannot be traced.
+
+    Returns:
+        A model with the same predictions, whose `max_rounds` is its `num_rounds`.
+
+    Examples:
+        >>> state.model.max_rounds, hb.trim(state.model).max_rounds
+        (128, 0)
+    """
     rounds = rounds_on_host(model, "trim")
     if is_traced(model):
         return map_rounds(lambda array: array[:rounds], model)
@@ -176,15 +234,36 @@ def trim(model: Model) -> Model:
 
 
 def leaves(model: Model) -> Array:
-    """The leaf values, float32[rounds, trees, leaves, values]: the trainable part of a model."""
+    """The leaf values: the trainable part of a model.
+
+    Returns:
+        float32[rounds, trees, leaves, values], with the learning rate already in them.
+
+    Examples:
+        >>> hb.leaves(model).shape
+        (10, 1, 31, 1)
+    """
     checks.instance("model", model, Model)
     return model.leaves
 
 
-def with_leaves(model: Model, leaves: Any) -> Model:
-    """`model` with other leaf values, of the shape that `leaves(model)` has."""
+def with_leaves(model: Model, leaves: ArrayLike) -> Model:
+    """Replaces the leaf values. It is differentiable in them.
+
+    Args:
+        model: A trained model.
+        leaves: Values of the shape that `leaves(model)` has.
+
+    Returns:
+        A model with the same splits and these leaves.
+
+    Examples:
+        >>> flat = hb.with_leaves(model, jnp.zeros_like(hb.leaves(model)))
+        >>> bool((hb.predict(flat, X) == model.starting_margin).all())
+        True
+    """
     checks.instance("model", model, Model)
-    values = floats.as_float(leaves)
+    values = jnp.asarray(leaves, jnp.float32)
     if values.shape != model.leaves.shape:
         raise ValueError(f"leaves must have shape {model.leaves.shape}, as leaves(model) has; got {values.shape}.")
     return model.replace(leaves=values)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -22,15 +23,27 @@ from hessboost_jax._model.summation import sum_rounds
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._settings import checks
 from hessboost_jax._sharding.rowwise import where_rows_lie
+from hessboost_jax._typing import BackendName, Features, Integer, RowValues, Scalar
 from pallas_kernels.forest.xla import round_leaves
 from pallas_kernels.runtime.backends import BACKENDS
 
 
-def encode(model: Model | Bins, X: Any) -> Any:
+def encode(model: Model | Bins, X: Features) -> np.ndarray | Array:
     """`X` as an array that keeps its meaning through `jit` and export, for a model or for bins.
 
-    It is float32 unless some column is wide, or holds named levels or times. Then it is uint32 with one more column,
-    which names the model's columns: a jitted `predict` gives NaN for rows encoded for other ones. It is always dense.
+    Args:
+        model: A trained model, or the result of `fit_bins`.
+        X: As for `predict`.
+
+    Returns:
+        A dense array. It is float32[..., features] unless some column is wide, or holds named levels or times. Then it
+        is uint32[..., features + 1], and ends in a tag of the model's columns: a jitted `predict` gives NaN for rows
+        that were encoded for other ones.
+
+    Examples:
+        >>> encoded = hb.encode(model, X.astype(np.float64))
+        >>> print(encoded.dtype, encoded.shape)
+        float32 (200, 3)
     """
     schema = schema_of(model)
     x = check_features(schema, X)
@@ -47,9 +60,15 @@ def schema_of(model: Model | Bins) -> Schema:
 
 
 def predict(
-    model: Model, X: Any, *, raw: bool = False, rounds: Any = None, offset: Any = None, backend: str = "auto"
+    model: Model,
+    X: Features,
+    *,
+    raw: bool = False,
+    rounds: Integer | Sequence[Integer] | None = None,
+    offset: Scalar | RowValues | None = None,
+    backend: BackendName = "auto",
 ) -> Array:
-    """Predictions [...] or [..., outputs] for features [..., features].
+    """The model's predictions for features [..., features].
 
     It is a pure function, differentiable in the model's leaves and in `offset`. Its gradient in `X` is zero.
 
@@ -63,23 +82,42 @@ def predict(
             always adds its start.
         offset: Added to the margins: a number, one per row, or one per row and output.
         backend: As in `Config`. Derivatives and stacks of models always take XLA.
+
+    Returns:
+        float32[...], or [..., outputs] for a model with an axis of outputs. A classifier gives probabilities.
+
+    Examples:
+        >>> hb.predict(model, X).shape
+        (200,)
+        >>> early, late = (hb.predict(model, X, raw=True, rounds=ends) for ends in [(0, 4), (4, 10)])
+        >>> np.allclose(early + late, hb.predict(model, X, raw=True), atol=1e-5)
+        True
     """
     check_single(model)
-    backend, raw = checks.choice("backend", backend, BACKENDS), checks.flag("raw", raw)
+    chosen, raw = checks.choice("backend", backend, BACKENDS), checks.flag("raw", raw)
     x, ends = check_features(model.schema, X), _range(model, rounds)
     offset = _offset(model, x, offset)
 
     return in_blocks(
         model,
-        lambda x, offset: where_rows_lie(_predict, model, x, ends, offset, static=(raw, False, backend)),
+        lambda x, offset: where_rows_lie(_predict, model, x, ends, offset, static=(raw, False, chosen)),
         x,
         offset,
         ends,
     )
 
 
-def predict_stages(model: Model, X: Any, *, raw: bool = False, offset: Any = None) -> Array:
-    """The predictions after each round, in one pass: [max_rounds, ...]. Unused rounds repeat the last."""
+def predict_stages(model: Model, X: Features, *, raw: bool = False, offset: Scalar | RowValues | None = None) -> Array:
+    """The predictions after each round, in one pass. The arguments are those of `predict`.
+
+    Returns:
+        float32[max_rounds, ...], each entry shaped as `predict`'s result. Unused rounds repeat the last.
+
+    Examples:
+        >>> stages = hb.predict_stages(model, X)
+        >>> stages.shape, np.array_equal(stages[-1], hb.predict(model, X))
+        ((10, 200), True)
+    """
     check_single(model)
     x, raw = check_features(model.schema, X), checks.flag("raw", raw)
     offset = _offset(model, x, offset)
@@ -92,8 +130,16 @@ def predict_stages(model: Model, X: Any, *, raw: bool = False, offset: Any = Non
     )
 
 
-def leaf_index(model: Model, X: Any) -> Array:
-    """int32[..., max_rounds * trees per round]: the leaf that each row reaches in each tree; 0 in unused rounds."""
+def leaf_index(model: Model, X: Features) -> Array:
+    """The leaf that each row reaches in each tree: LightGBM's `pred_leaf`. `X` is as for `predict`.
+
+    Returns:
+        int32[..., max_rounds * trees per round]; 0 in unused rounds.
+
+    Examples:
+        >>> hb.leaf_index(model, X).shape
+        (200, 10)
+    """
     check_single(model)
     return in_blocks(model, lambda x, _: where_rows_lie(_leaf_index, model, x), check_features(model.schema, X))
 

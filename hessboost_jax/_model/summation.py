@@ -63,6 +63,7 @@ def _summation(backend: str) -> Any:
         if any(jax.tree.leaves((batched[0], batched[2:]))):
             axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, batched)
             return jax.vmap(_by_xla, axes)(model, keys, start, stop), True
+        # Only the rows are batched, so the batch is just more rows.
         sums = by_backend(model, lax.collapse(keys, 0, 2), start, stop)
         return sums.reshape(model.num_outputs, *keys.shape[:2]).swapaxes(0, 1), True
 

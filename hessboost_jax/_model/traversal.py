@@ -16,10 +16,10 @@ def model_keys(model: Model, values: Array) -> Array:
     """Keys [rows, features] with each level as its number in the model."""
     if model.levels is None:
         return values
-    coded = np.array(model.schema.categorical, np.int32)
-    levels = values[:, coded]
+    categorical = np.array(model.schema.categorical, np.int32)
+    levels = values[:, categorical]
     numbers = jnp.where(levels == keys.MISSING, levels, level_numbers(model.levels, levels))
-    return set_on_last_axis(values, numbers, coded)
+    return set_on_last_axis(values, numbers, categorical)
 
 
 def is_categorical(model: Model) -> np.ndarray:
@@ -39,7 +39,7 @@ def read_features(model: Model, values: Array) -> Reader:
 
 def start_sums(model: Model, rows: int, with_base: Array | bool = True) -> Array:
     """float32[outputs, rows] before any tree is added. A random forest adds its base after dividing."""
-    base = jnp.where(with_base, floats.from_bits(model.base), 0) * (not model.averaged)
+    base = jnp.where(with_base, model.starting_margin, 0) * (not model.averaged)
     return jnp.broadcast_to(floats.flush(base)[:, None], (model.num_outputs, rows))
 
 
@@ -47,7 +47,7 @@ def finish_sums(model: Model, sums: Array, rounds: Array) -> Array:
     """Margins [..., outputs, rows] from the sums of this many rounds."""
     if not model.averaged:
         return sums
-    return portable.add(portable.div(sums, jnp.maximum(rounds, 1)), floats.from_bits(model.base)[..., None])
+    return portable.add(portable.div(sums, jnp.maximum(rounds, 1)), model.starting_margin[..., None])
 
 
 def add_rounds(model: Model, reader: Reader, sums: Array, used: Array, *, stages: bool = False) -> Array:

@@ -1,8 +1,8 @@
 """Float32 operations whose results do not depend on the device or the compiler.
 
 Three things vary between XLA's targets: whether a product is fused into the sum that follows it, how `/`, `sqrt`,
-`exp` and `log` round, and whether subnormals exist. The functions here avoid all three. Plain `+`, `-`, comparisons
-and selects are already portable, with one exception: XLA regroups `(x + constant) + constant`, and any array that a
+`exp` and `log` round, and whether subnormals exist. The functions here avoid all three. `+`, `-`, comparisons and
+selects are already deterministic, with one exception: XLA regroups `(x + constant) + constant`, and any array that a
 jitted function closes over is a constant. `flush` between the two sums prevents it.
 
 Magnitudes below `TINY` count as zero. Every float32 from `TINY` up is a multiple of the smallest normal number, so no
@@ -73,6 +73,7 @@ def power_of_two(power: ArrayLike) -> Array:
 def scale(x: ArrayLike, power: ArrayLike) -> Array:
     """x * 2**power, for powers from -252 to 254."""
     whole = jnp.asarray(power, jnp.int32)
+    # In two halves, as 2**power itself may be beyond float32.
     return mul(mul(x, power_of_two(whole >> 1)), power_of_two(whole - (whole >> 1)))
 
 
@@ -98,6 +99,7 @@ def sqrt(value: ArrayLike) -> Array:
     odd = exponent(x) & 1
     square = _significand(to_bits(x)) << odd
     root = jnp.sqrt(as_float(square) * np.float32(2**23)).astype(jnp.int32)
+    # The products wrap around in int32, but their difference is small, and so exact. Each step mends one unit.
     for _ in range(4):
         remainder = (square << 23) - root * root
         root += (remainder > root).astype(jnp.int32) - (remainder <= -root).astype(jnp.int32)
@@ -117,6 +119,7 @@ def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
 def exp(x: ArrayLike) -> Array:
     """e**x within two units in the last place."""
     x = jnp.clip(flush(x), -80, 90)
+    # Range reduction: x = power * log(2) + rest, and a Taylor series for the small rest.
     power = jnp.floor(mul(x, 1 / math.log(2)) + np.float32(0.5))
     rest = flush(x - mul(power, _LN2_HIGH)) - mul(power, _LN2_LOW)
     series = _polynomial(rest, [1 / math.factorial(k) for k in range(7, -1, -1)])
@@ -127,6 +130,7 @@ def exp(x: ArrayLike) -> Array:
 def log(value: ArrayLike) -> Array:
     """The natural logarithm within two units in the last place."""
     x = flush(value)
+    # Range reduction: x = near_one * 2**power, with near_one from sqrt(1/2) to sqrt(2).
     shifted = to_bits(x) - np.float32(math.sqrt(0.5)).view(np.int32)
     power = shifted >> 23
     near_one = from_bits(to_bits(x) - (power << 23))
@@ -144,6 +148,7 @@ def log1p(x: ArrayLike) -> Array:
     """log(1 + x), accurate near zero too."""
     x = flush(x)
     rounded = flush(x + np.float32(1))
+    # The quotient makes up for what 1 + x lost in rounding.
     corrected = mul(log(rounded), div(x, rounded - np.float32(1)))
     return jnp.where((rounded == 1) | (x > HUGE), x, corrected)
 

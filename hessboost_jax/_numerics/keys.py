@@ -47,11 +47,11 @@ def count_below(tables: Array, table: Array, keys: Array) -> Array:
 
 def _count_in_blocks(tables: Array, table: Array, keys: Array) -> Array:
     """A block of rows stays in the cache for all its steps."""
-    size, (rows, columns) = tables.shape[1], keys.shape
-    height = max(1, _BLOCK_KEYS // columns)
+    size, (rows, features) = tables.shape[1], keys.shape
+    height = max(1, _BLOCK_KEYS // features)
 
     def search_block(number: Array, counts: Array) -> Array:
-        own = cpu_loops.block(keys, (height, columns), number * height)
+        own = cpu_loops.block(keys, (height, features), number * height)
         chosen = cpu_loops.block(table, (min(height, len(table)), table.shape[1]), number * height)
         first = jnp.broadcast_to(chosen * size, own.shape)
 
@@ -68,16 +68,21 @@ def _count_in_blocks(tables: Array, table: Array, keys: Array) -> Array:
 
 
 def _count_at_once(tables: Array, table: Array, keys: Array) -> Array:
+    """A binary search without branches, which finds the bits of each count from the highest down."""
     size = tables.shape[1]
     flat, first = tables.reshape(-1), table * size
-    turns = max(1, -(-size.bit_length() // _STEPS_AT_ONCE))
-    steps = -(-size.bit_length() // turns)
+    iterations = max(1, -(-size.bit_length() // _STEPS_AT_ONCE))
+    steps = -(-size.bit_length() // iterations)
 
-    def turn(number: Array | int, count: Array) -> Array:
-        lowest = jnp.asarray((turns - 1 - number) * steps, jnp.int32)
+    def search(number: Array | int, count: Array) -> Array:
+        lowest = jnp.asarray((iterations - 1 - number) * steps, jnp.int32)
         for bit in reversed(range(steps)):
             probe = lax.min(count + (np.int32(1 << bit) << lowest), np.int32(size))
             count = jnp.where(flat.at[first + probe - 1].get(mode="promise_in_bounds") < keys, probe, count)
         return count
 
-    return turn(0, jnp.zeros_like(keys)) if turns == 1 else lax.fori_loop(0, turns, turn, jnp.zeros_like(keys))
+    return (
+        search(0, jnp.zeros_like(keys))
+        if iterations == 1
+        else lax.fori_loop(0, iterations, search, jnp.zeros_like(keys))
+    )

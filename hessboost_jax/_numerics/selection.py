@@ -24,6 +24,7 @@ def select_keys(
     values: Array, weight: Array, group: Array, groups: int, target: Array, axis: Axis = None
 ) -> tuple[Array, Array]:
     """For each group, the lowest key at which the running weight reaches `target`, and by how much it passes it."""
+    # With the sign bit flipped, keys order as unsigned numbers, and so byte by byte.
     ordered = values ^ keys.MISSING
     add_by_cell = functools.partial(jax.ops.segment_sum, num_segments=groups * 256)
 
@@ -45,22 +46,22 @@ def select_keys(
 
 
 def weighted_quantiles(
-    values: Array, weight: Array, group: Array, groups: int, levels: Sequence[float], axis: Axis = None
+    values: Array, weight: Array, group: Array, groups: int, quantiles: Sequence[float], axis: Axis = None
 ) -> Array:
     """float32[outputs, groups]: each output's quantile of `values` [outputs, rows] in each of its groups.
 
-    The quantile is the lowest value at which the running weight reaches its level. Where it meets the level exactly,
+    The quantile is the lowest value at which the running weight reaches its share. Where it meets the share exactly,
     as at the median of an even count, it is halfway to the next value. An empty group gives 0.
     """
     counts = _whole_weights(weight, axis)
 
-    def quantile(values: Array, group: Array, level: Array) -> Array:
+    def quantile(values: Array, group: Array, alpha: Array) -> Array:
         ranked = keys.to_keys(floats.flush(values))
         total = collectives.psum(jax.ops.segment_sum(counts, group, groups), axis)
-        share = floats.mul(total, level)
+        share = floats.mul(total, alpha)
         # Float32 rounds the total, which would hide the median's tie between equal weights such as 0.1.
-        target = jnp.where(level == 0.5, total - (total >> 1), jnp.ceil(share).astype(jnp.int32))
-        is_whole = jnp.where(level == 0.5, total & 1 == 0, share == jnp.ceil(share))
+        target = jnp.where(alpha == 0.5, total - (total >> 1), jnp.ceil(share).astype(jnp.int32))
+        is_whole = jnp.where(alpha == 0.5, total & 1 == 0, share == jnp.ceil(share))
         low, excess = select_keys(ranked, counts, group, groups, jnp.clip(target, 1, jnp.maximum(total, 1)), axis)
         high = jax.ops.segment_min(jnp.where((counts > 0) & (ranked > low[group]), ranked, keys.BEYOND), group, groups)
         high = collectives.pmin(high, axis)
@@ -68,4 +69,4 @@ def weighted_quantiles(
         value = jnp.where(is_whole & (excess == 0) & (high != keys.BEYOND), middle, keys.from_keys(low))
         return jnp.where(total > 0, floats.flush(value), 0)
 
-    return jax.vmap(quantile)(values, group, jnp.asarray(np.array(levels, np.float32)))
+    return jax.vmap(quantile)(values, group, jnp.asarray(np.array(quantiles, np.float32)))

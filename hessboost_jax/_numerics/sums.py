@@ -90,6 +90,7 @@ def scaled_total(x: Array, axis: Axis = None) -> tuple[Array, Array]:
     """The sum over the last axis and the devices as (value, power), meaning value * 2**power, which cannot overflow."""
     x = floats.flush(x)
     top = collectives.pmax(jnp.max(floats.exponent(x), -1), axis)
+    # The largest term then fills the first 16-bit digit. The last digit's unit is 2**(top - 15 - 32).
     parts = digits(floats.scale(x, 15 - top[..., None]), 3)
     value = to_float(digit_total(parts, axis))
     return jnp.where(top < 128, value, np.float32("nan")), top - 47

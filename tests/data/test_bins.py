@@ -101,10 +101,10 @@ def test_neighbouring_floats_and_infinities_are_told_apart_and_zeros_are_not():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_missing_values_take_no_part(dtype):
     values = np.random.default_rng(0).normal(size=1024)
-    plain = cut_points(fit_column(values, dtype, max_bins=16))
+    expected = cut_points(fit_column(values, dtype, max_bins=16))
     for marker in (np.nan, -999, 0.1, -np.inf):
         bins = fit_column([*values, *[marker] * 500, *[np.nan] * 524], dtype, max_bins=16, missing=marker)
-        np.testing.assert_array_equal(cut_points(bins), plain)
+        np.testing.assert_array_equal(cut_points(bins), expected)
     assert not cut_points(fit_column([np.nan] * 3, dtype)).size
     assert not cut_points(fit_column([5], dtype)).size
 

@@ -25,11 +25,11 @@ FORMS = {
     "category": lambda values: pd.DataFrame({"a": values}).astype("category"),
     "nullable category": lambda values: pd.DataFrame({"a": pd.array(values)}).astype("category"),
     "dictionary": lambda values: pa.table({"a": pa.array(values).dictionary_encode()}),
-    "plain": lambda values: pd.DataFrame({"a": values}),
+    "numeric": lambda values: pd.DataFrame({"a": values}),
     "objects": lambda values: pd.DataFrame({"a": pd.Series(list(values), dtype=object)}),
     "polars": lambda values: pl.DataFrame({"a": values}),
 }
-category, plain = FORMS["category"], FORMS["plain"]
+category, numeric = FORMS["category"], FORMS["numeric"]
 
 
 def positions(bins, frame):
@@ -49,7 +49,7 @@ def test_the_saved_encoding_and_continued_training_match_them_too(trained, later
     hb.save_encoding(bins, tmp_path / "rules.json")
     served = encoding_reader.encode(tmp_path / "rules.json", [{"a": value} for value in values.tolist()])
     assert [row[0] for row in served] == [0, 1, 2, 3]
-    assert positions(bins, plain([decimal.Decimal("0.30")])) == [2]
+    assert positions(bins, numeric([decimal.Decimal("0.30")])) == [2]
     assert_same(hb.fit_bins(read_features(category(values), bins.schema)), bins)  # As fit(model=...) does.
     with pytest.raises(TypeError, match=r"'a' has the level 0\.1"):
         adopt(random_model(bins), hb.fit_bins(category(values)))
@@ -57,10 +57,10 @@ def test_the_saved_encoding_and_continued_training_match_them_too(trained, later
 
 @pytest.mark.parametrize("form", FORMS)
 def test_dates_as_float32_are_refused(form):
-    for bins in (hb.fit_bins(category(DATES)), hb.fit_bins(plain(DATES)), hb.fit_bins(category(np.r_[0.5, DATES]))):
+    for bins in (hb.fit_bins(category(DATES)), hb.fit_bins(numeric(DATES)), hb.fit_bins(category(np.r_[0.5, DATES]))):
         with pytest.raises(TypeError, match=r"'a' held .*float32 cannot tell apart"):
             hb.encode(bins, FORMS[form](np.float32(DATES)))
-        assert positions(bins, FORMS[form](np.float64(DATES))) == positions(bins, plain(DATES))
+        assert positions(bins, FORMS[form](np.float64(DATES))) == positions(bins, numeric(DATES))
 
 
 def test_training_on_float32_dates_warns():
@@ -72,12 +72,12 @@ def test_training_on_float32_dates_warns():
 @pytest.mark.parametrize(
     ("trained", "later", "message"),
     [
-        (np.array([0.5, 0.5 + 1e-12]), plain(np.float32([0.5])), "float32 cannot tell apart"),
-        (FRACTIONS, plain(np.float16(FRACTIONS)), "rounded to float16"),
-        (np.float32(np.float16(FRACTIONS)), plain(FRACTIONS), "rounded to float16"),
-        (np.arange(2048, 2052), plain(np.float16([2049])), "float16 cannot tell apart"),
+        (np.array([0.5, 0.5 + 1e-12]), numeric(np.float32([0.5])), "float32 cannot tell apart"),
+        (FRACTIONS, numeric(np.float16(FRACTIONS)), "rounded to float16"),
+        (np.float32(np.float16(FRACTIONS)), numeric(FRACTIONS), "rounded to float16"),
+        (np.arange(2048, 2052), numeric(np.float16([2049])), "float16 cannot tell apart"),
         (np.arange(2048, 2052), np.float16([[2049]]), "float16 cannot tell apart"),
-        (2**60 + np.arange(3), plain([2**60 + 1, None]), "float64 cannot tell apart"),
+        (2**60 + np.arange(3), numeric([2**60 + 1, None]), "float64 cannot tell apart"),
         (2**60 + np.arange(3), np.float64([[2**60 + 1]]), "float64 cannot tell apart"),
     ],
 )
@@ -128,7 +128,7 @@ def test_labels_and_other_columns_as_frames_of_one_column(name):
 def test_column_vectors_in_a_dataset():
     x, columns = np.zeros((4, 1), np.float32), {"weight": [1, 0, 2, 1], "group": [*"baba"], "offset": [1, 2, 3, 4.0]}
     expected = hb.dataset(bins := hb.fit_bins(x), x, x[:, 0], **columns)
-    for form in (plain, lambda values: np.array(values)[:, None]):
+    for form in (numeric, lambda values: np.array(values)[:, None]):
         assert_same(hb.dataset(bins, x, x[:, 0], **{name: form(each) for name, each in columns.items()}), expected)
 
 
@@ -157,7 +157,7 @@ def test_numbers_that_were_read_as_text_warn(frame, shown):
 
 def test_ordinary_text_does_not_warn():
     for values in (["2", "3", "4", "5more"], [f"{n:05}" for n in range(500)], [f"N{n}" for n in range(500)]):
-        assert hb.fit_bins(plain(values)).schema.labels == {0: tuple(sorted(values))}
+        assert hb.fit_bins(numeric(values)).schema.labels == {0: tuple(sorted(values))}
 
 
 TOWNS = pd.DataFrame({"town": ["Oslo", "Lima", "Pune", "Bonn"] * 50, "code": np.arange(200) % 5})

@@ -59,17 +59,17 @@ def frame(header, data, version=1):
 
 @pytest.mark.core
 def test_a_loaded_model_is_the_saved_one(model, path):
-    plain = hb.fit_bins(X.astype(np.float32), missing=-np.inf)
+    numeric = hb.fit_bins(X.astype(np.float32), missing=-np.inf)
     ids = hb.fit_bins(2**60 + np.arange(9)[:, None])
     mixed = adopt(random_model(ids), hb.fit_bins(1.7e9 + np.arange(9)[:, None]))[0]
     assert mixed.schema.tables[0].dtype == np.complex128
     for each in (
         model,
         mixed,
-        random_model(plain, head=OutputSpec("binary", link="sigmoid", slope=0.3), averaged=True),
-        random_model(plain, head=OutputSpec("multiclass", 3, False, "softmax"), vector=True),
+        random_model(numeric, head=OutputSpec("binary", link="sigmoid", slope=0.3), averaged=True),
+        random_model(numeric, head=OutputSpec("multiclass", 3, False, "softmax"), vector=True),
         random_model(ids, head=OutputSpec("quantile", 2, False, quantiles=(0.1, 0.9))),
-        random_model(plain, rounds=0, spare=0),
+        random_model(numeric, rounds=0, spare=0),
     ):
         save(each, path)
         first, loaded = path.read_bytes(), load(str(path))

@@ -1,4 +1,4 @@
-"""The portable arithmetic against NumPy: bit for bit where it is correctly rounded, else against float64."""
+"""The deterministic arithmetic against NumPy: bit for bit where it is correctly rounded, else against float64."""
 
 import math
 

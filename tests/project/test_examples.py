@@ -20,11 +20,13 @@ def public_functions():
             yield from ((f"{name}.{each}", getattr(value, each)) for each in value.__all__)
         elif not inspect.isclass(value):
             yield name, value
-    for method in (hb.Checkpoint.save, hb.Checkpoint.restore):
+    for method in (hb.Checkpoint.save, hb.Checkpoint.restore, hb.Dataset.replace):
         yield method.__qualname__, method
 
 
 FUNCTIONS = dict(public_functions())
+# A class need not have an example, but one that it has must run.
+WITH_EXAMPLES = FUNCTIONS | {name: getattr(hb, name) for name in hb.__all__ if ">>>" in getattr(hb, name).__doc__}
 
 
 @functools.cache
@@ -38,18 +40,18 @@ def shared_names():
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_function_says_what_it_returns(name):
     function = FUNCTIONS[name]
-    returns_nothing = inspect.signature(function).return_annotation is None
+    returns_nothing = inspect.signature(function).return_annotation in (None, "None")
     assert ("\nReturns:\n" in inspect.getdoc(function)) != returns_nothing
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_functions_example_runs(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
+def test_an_example_runs(name, tmp_path, monkeypatch):
     for package in ("lightgbm", "matplotlib", "narwhals", "orbax.checkpoint", "pandas", "xgboost"):
         pytest.importorskip(package)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
     test = doctest.DocTestParser().get_doctest(
-        inspect.getdoc(FUNCTIONS[name]), copy.copy(shared_names()), name, None, 0
+        inspect.getdoc(WITH_EXAMPLES[name]), copy.copy(shared_names()), name, None, 0
     )
     assert any(example.want for example in test.examples), "An example must show a result."
     assert not doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(test).failed

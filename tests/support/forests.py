@@ -1,5 +1,6 @@
 """Seeded random models over given bins, and comparisons of models. Nothing here trains."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,11 +46,11 @@ def random_model(bins, seed=0, *, rounds=5, spare=2, size=12, head=REGRESSION, v
 
 def assert_same(a, b):
     """The same structure, static fields, types, shapes and bytes."""
-    assert jax.tree.structure(a) == jax.tree.structure(b)
-    for (path, x), y in zip(jax.tree_util.tree_leaves_with_path(a), jax.tree.leaves(b), strict=True):
-        x, y = np.asarray(x), np.asarray(y)
-        assert (x.dtype, x.shape) == (y.dtype, y.shape), path
-        assert x.tobytes() == y.tobytes(), path
+    a, b = jax.tree.map(np.asarray, (a, b))
+    chex.assert_trees_all_equal_structs(a, b)
+    chex.assert_trees_all_equal_shapes_and_dtypes(a, b)
+    # By bytes, as a comparison of values takes -0 for 0.
+    chex.assert_trees_all_equal_comparator(lambda x, y: x.tobytes() == y.tobytes(), "{} != {}".format, a, b)
 
 
 def walks_are_sound(model):

@@ -48,7 +48,7 @@ def _at(table: Array, link: Array) -> Array:
     return lax.gather(table, jnp.maximum(link, 0)[:, None], numbers, (1, *table.shape[1:]), mode="promise_in_bounds")
 
 
-def _turns(splits: Splits, keys: Array, is_categorical: np.ndarray) -> Array:
+def _directions(splits: Splits, keys: Array, is_categorical: np.ndarray) -> Array:
     """int8[splits, rows]: 1 where a value goes left, -1 where it goes right, and 0 where it left the path earlier."""
     key = _at(keys, splits.feature)
     goes_left = key <= splits.threshold[:, None]
@@ -57,20 +57,20 @@ def _turns(splits: Splits, keys: Array, is_categorical: np.ndarray) -> Array:
         word = take(splits.categories, number, jnp.clip(key >> 5, 0, splits.categories.shape[1] - 1))
         goes_left = jnp.where(take(is_categorical, splits.feature)[:, None], (word >> (key & 31)) & 1 == 1, goes_left)
     goes_left = jnp.where(key == MISSING, splits.missing_left[:, None], goes_left)
-    turns = jnp.where(goes_left, np.int8(1), np.int8(-1))
+    directions = jnp.where(goes_left, np.int8(1), np.int8(-1))
 
     def look_back(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        """Takes over what is known at an ancestor, and then skips as far back as that has looked."""
-        turns, earlier, side = carry
-        on_path = (earlier < 0)[:, None] | (_at(turns, earlier) == side[:, None])
-        return jnp.where(on_path, turns, 0), jnp.where(earlier < 0, -1, _at(earlier, earlier)), _at(side, earlier)
+        """Pointer jumping: takes over what is known at an ancestor, then skips as far back as that has looked."""
+        directions, earlier, side = carry
+        on_path = (earlier < 0)[:, None] | (_at(directions, earlier) == side[:, None])
+        return jnp.where(on_path, directions, 0), jnp.where(earlier < 0, -1, _at(earlier, earlier)), _at(side, earlier)
 
     side = jnp.where(splits.earlier_left, np.int8(1), np.int8(-1))
-    return lax.while_loop(lambda carry: (carry[1] >= 0).any(), look_back, (turns, splits.earlier, side))[0]
+    return lax.while_loop(lambda carry: (carry[1] >= 0).any(), look_back, (directions, splits.earlier, side))[0]
 
 
-def _pull(turns: Array, share: Array) -> Array:
-    return jnp.where(turns == 0, 0, (turns > 0).astype(jnp.float32) - share[:, None])
+def _pull(directions: Array, share: Array) -> Array:
+    return jnp.where(directions == 0, 0, (directions > 0).astype(jnp.float32) - share[:, None])
 
 
 def _left_chance(pull: Array, share: Array, passed: Array, t: Array) -> Array:
@@ -83,13 +83,13 @@ def contributions(splits: Splits, keys: Array, is_categorical: np.ndarray, width
     """float32[features, rows] for keys [features, rows].
 
     Args:
-        splits: From `by_level`, with `width` spare entries.
-        keys: As `walk.model_keys` gives them, transposed.
+        splits: From `by_depth`, with `width` spare entries.
+        keys: As `traversal.model_keys` gives them, transposed.
         is_categorical: bool[features].
-        width: The most splits that a step takes. They are all of one level.
+        width: The most splits that a step takes. They are all of one depth.
         longest: A bound on `splits.distinct`.
     """
-    turns, count = _turns(splits, keys, is_categorical), (splits.level != UNUSED).sum(dtype=jnp.int32)
+    directions, count = _directions(splits, keys, is_categorical), (splits.depth != UNUSED).sum(dtype=jnp.int32)
     rules = jax.tree.map(jnp.asarray, quadrature.rules(longest))
 
     def part(array: Array, first: Array) -> Array:
@@ -100,26 +100,28 @@ def contributions(splits: Splits, keys: Array, is_categorical: np.ndarray, width
         t, weights = rules.points[group], rules.weights[group]
 
         def down(carry: tuple[Array, _Store]) -> tuple[Array, _Store]:
-            first, store = carry[0], carry[1].read()
+            first, pending = carry
+            store = pending.read()
             own = jax.tree.map(lambda array: part(array, first), splits)
             share, passed = _at(splits.share, own.parent), _at(splits.passed, own.parent)
-            left = _left_chance(_pull(_at(turns, own.parent), share), share, passed, t)
+            left = _left_chance(_pull(_at(directions, own.parent), share), share, passed, t)
             reached = _at(store, own.parent) * jnp.where(own.is_left[:, None, None], left, 1 - left)
             reached = jnp.where((own.parent < 0)[:, None, None], 1, reached)
-            # Entries past the level's end are wrong, until a later step writes them again.
-            return first + (own.level == own.level[0]).sum(dtype=jnp.int32), _Store(store, reached, first)
+            # Entries past this depth's last split are wrong, until a later step writes them again.
+            return first + (own.depth == own.depth[0]).sum(dtype=jnp.int32), _Store(store, reached, first)
 
         def up(carry: tuple[Array, _Store, Array]) -> tuple[Array, _Store, Array]:
-            stop, store, total = carry[0], carry[1].read(), carry[2]
-            level, first = splits.level[stop - 1], jnp.maximum(stop - width, 0)
-            first += (part(splits.level, first) < level).sum(dtype=jnp.int32)
+            stop, pending, total = carry
+            store = pending.read()
+            depth, first = splits.depth[stop - 1], jnp.maximum(stop - width, 0)
+            first += (part(splits.depth, first) < depth).sum(dtype=jnp.int32)
             own, reached = jax.tree.map(lambda array: part(array, first), (splits, store))
             due = first + jnp.arange(width, dtype=jnp.int32) < stop
             left, right = (
                 jnp.where((side < 0)[:, None, None], value[:, None, None], _at(store, side))
                 for side, value in ((own.left, own.left_value), (own.right, own.right_value))
             )
-            pull, passed = _pull(part(turns, first), own.share), own.passed[:, None]
+            pull, passed = _pull(part(directions, first), own.share), own.passed[:, None]
             slope = weights[None] * passed / (t[None] + (1 - t[None]) * passed) ** 2
             terms = slope[..., None] * reached * (left - right)
             effect = jnp.where(due[:, None], pull * sum(terms[:, k] for k in range(quadrature.POINTS)), 0)
@@ -131,6 +133,6 @@ def contributions(splits: Splits, keys: Array, is_categorical: np.ndarray, width
         return lax.while_loop(lambda carry: carry[0] > 0, up, (count, store, carry[1]))[1:]
 
     rule = (rules.reach < splits.distinct.max()).sum(dtype=jnp.int32)
-    store = jnp.zeros((len(turns), quadrature.POINTS, keys.shape[1]), jnp.float32)
+    store = jnp.zeros((len(directions), quadrature.POINTS, keys.shape[1]), jnp.float32)
     start = (_Store(store, store[:width], jnp.int32(0)), jnp.zeros(keys.shape, jnp.float32))
     return lax.fori_loop(rules.first[rule], rules.first[rule + 1], add_points, start)[1]

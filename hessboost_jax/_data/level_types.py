@@ -1,4 +1,4 @@
-"""A level that arrives in another float type than it had in training: 0.1 as float32 is not 0.1 as float64."""
+"""Category levels that come in another float type than in training: 0.1 as float32 is not 0.1 as float64."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,7 +29,7 @@ def refuse_blurred(name: str, levels: Sequence[Any] | np.ndarray, dtype: Any) ->
         )
 
 
-def twins(name: str, labels: Sequence[Any], values: np.ndarray, dtype: Any = np.float64) -> np.ndarray:
+def match_levels(name: str, labels: Sequence[Any], values: np.ndarray, dtype: Any = np.float64) -> np.ndarray:
     """Distinct float64 `values`, each as the one of the sorted `labels` that it stands for, or else as it is.
 
     Two numbers are one level if one is the other rounded to float32, unless both are whole. The values came as `dtype`.
@@ -39,7 +39,7 @@ def twins(name: str, labels: Sequence[Any], values: np.ndarray, dtype: Any = np.
         return values
     exact = np.isin(values, known)
     if not exact.all():
-        _refuse_halves(name, known, values[~exact])
+        _refuse_float16(name, known, values[~exact])
     short_known, short = _rounded(known, np.float32), _rounded(values, np.float32)
     first, stop = (np.searchsorted(short_known, short, side) for side in ("left", "right"))
     is_short = short == values
@@ -50,12 +50,12 @@ def twins(name: str, labels: Sequence[Any], values: np.ndarray, dtype: Any = np.
             f"{name} held the levels {one} and {other} in training, which float32 cannot tell apart, and now it holds "
             "float32 values. Pass it as float64."
         )
-    twin = np.where(is_short, known[np.minimum(first, len(known) - 1)], short)
+    match = np.where(is_short, known[np.minimum(first, len(known) - 1)], short)
     found = np.where(is_short, stop > first, np.isin(short, known))
-    return np.where(found & ~exact & ((twin != np.floor(twin)) | (values != np.floor(values))), twin, values)
+    return np.where(found & ~exact & ((match != np.floor(match)) | (values != np.floor(values))), match, values)
 
 
-def _refuse_halves(name: str, known: np.ndarray, new: np.ndarray) -> None:
+def _refuse_float16(name: str, known: np.ndarray, new: np.ndarray) -> None:
     """float16 is too coarse to match by: 0.1 becomes 0.09998, as do its neighbours."""
     for halves, others in ((known, new), (new, known)):
         for half in halves[np.isin(halves, _rounded(others, np.float16)) & (halves != np.floor(halves))].tolist():
@@ -67,11 +67,11 @@ def _refuse_halves(name: str, known: np.ndarray, new: np.ndarray) -> None:
                 )
 
 
-def refuse_twins(name: str, ours: Sequence[Any], theirs: Sequence[Any]) -> None:
+def refuse_mixed_types(name: str, ours: Sequence[Any], theirs: Sequence[Any]) -> None:
     """Raises if a model's labels and those of new bins spell one level in two types."""
     if not any(isinstance(label, str) for label in (*ours[:1], *theirs[:1])):
         values = np.array(theirs, np.float64)
-        for value in values[twins(name, ours, values) != values][:1]:
+        for value in values[match_levels(name, ours, values) != values][:1]:
             raise TypeError(
                 f"{name} has the level {value} as float32 in one of the model and the data, and as float64 in the "
                 "other. Give fit_bins the type that the model was trained on."
