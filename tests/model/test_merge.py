@@ -71,7 +71,12 @@ def test_predictions_stay_and_the_bins_can_be_expressed(case):
     merged, lookup = adopt(model, bins)
     validate(merged)
     for x in (*probes(old), *probes(new)):
-        assert_same(hb.predict(merged, x), hb.predict(model, x))
+        if case == "int64 and float64" and x.dtype == np.float64:  # That type rounds the model's levels.
+            for each in (model, merged):
+                with pytest.raises(TypeError, match="float64 cannot tell apart"):
+                    hb.predict(each, x)
+        else:
+            assert_same(hb.predict(merged, x), hb.predict(model, x))
     check_lookup(bins, merged, lookup, new)
     assert_same(adopt(merged, bins), (merged, lookup))
 
