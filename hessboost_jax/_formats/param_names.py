@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 from hessboost_jax._formats import param_values as values
 from hessboost_jax._formats.param_values import Reader, flag, limit, list_of, number, one_of, whole, word
+from hessboost_jax._objectives.builtin import DEFINITIONS
+from hessboost_jax._objectives.definition import Peer
 
 LIGHTGBM, XGBOOST = "LightGBM", "XGBoost"
 
@@ -21,35 +23,20 @@ def _spellings(**meanings: str) -> dict[str, str]:
     return {name: meaning for meaning, names in meanings.items() for name in names.split()}
 
 
-OBJECTIVES = _spellings(
-    regression="regression regression_l2 l2 mean_squared_error mse l2_root root_mean_squared_error rmse "
-    "reg:squarederror reg:linear",
-    regression_l1="regression_l1 l1 mean_absolute_error mae reg:absoluteerror",
-    huber="huber",
-    quantile="quantile reg:quantileerror",
-    poisson="poisson count:poisson",
-    gamma="gamma reg:gamma",
-    tweedie="tweedie reg:tweedie",
-    binary="binary binary:logistic binary:logitraw",
-    cross_entropy="cross_entropy xentropy reg:logistic",
-    multiclass="multiclass softmax multi:softprob multi:softmax",
-    lambdarank="lambdarank rank:ndcg",
-)
-OBJECTIVE_NOTES = {
-    "binary:logitraw": "predict gives probabilities; pass raw=True for margins",
-    "multi:softmax": "predict gives probabilities; take their argmax for classes",
-    "rank:ndcg": "the gradients are those of LightGBM's lambdarank",
-}
-NEAREST_OBJECTIVES = _spellings(
-    huber="fair reg:pseudohubererror",
-    regression_l1="mape mean_absolute_percentage_error",
-    regression="reg:squaredlogerror",
-    binary="binary:hinge",
-    cross_entropy="cross_entropy_lambda xentlambda",
-    multiclass="multiclassova multiclass_ova ova ovr",
-    lambdarank="rank_xendcg xendcg xe_ndcg xe_ndcg_mart xendcg_mart rank:pairwise rank:map",
-)
+def peer_of(objective: str, library: str) -> Peer:
+    """A built-in objective as this library knows it."""
+    return DEFINITIONS[objective].lightgbm if library == LIGHTGBM else DEFINITIONS[objective].xgboost
+
+
+_PEERS = {(name, library): peer_of(name, library) for name in DEFINITIONS for library in (LIGHTGBM, XGBOOST)}
+OBJECTIVES = {theirs: ours for (ours, _), peer in _PEERS.items() for theirs in peer.names.split()}
+OBJECTIVE_NOTES = {theirs: note for peer in _PEERS.values() for theirs, note in peer.notes.items()}
+NEAREST_OBJECTIVES = {theirs: ours for (ours, _), peer in _PEERS.items() for theirs in peer.nearest_to.split()}
 """For objectives that only the peers have."""
+LEVEL_NAMES = {
+    each.xgboost.parameter: name for name, each in DEFINITIONS.items() if each.has_levels and each.xgboost.parameter
+}
+"""XGBoost's names for `Config.quantiles`, and the one objective that reads each."""
 
 _BOOSTING = _spellings(gbdt="gbdt gbrt gbtree", rf="rf random_forest", dart="dart", goss="goss")
 
@@ -71,7 +58,7 @@ SETTINGS = {
     "interaction_constraints": Setting(values.column_sets, "interaction_constraints"),
     "max_cat_threshold": Setting(whole, "max_cat_threshold"),
     "alpha": Setting(number, "alpha"),
-    "quantiles": Setting(values.levels, xgboost="quantile_alpha"),
+    **{name: Setting(values.levels, xgboost=name) for name in LEVEL_NAMES},
     "sigmoid": Setting(number, lightgbm="sigmoid"),
     "label_gain": Setting(list_of(number), lightgbm="label_gain"),
     "ndcg_exp_gain": Setting(flag, xgboost="ndcg_exp_gain"),
@@ -118,6 +105,7 @@ SETTINGS = {
         "num_iterations num_iteration n_iter num_tree num_trees num_rounds max_iter",
     ),
     "max_bins": Setting(whole, "max_bin", "max_bins"),
+    "sample_size": Setting(whole, lightgbm="bin_construct_sample_cnt subsample_for_bin"),
     "min_data_in_bin": Setting(whole, lightgbm="min_data_in_bin"),
     "seed": Setting(lambda name, value: whole(name, value) % 2**32, "seed random_state", "random_seed"),
     "metrics": Setting(values.metrics, "", "metric metrics metric_types", "eval_metric"),
@@ -155,8 +143,7 @@ DEFAULTS_WITH: dict[tuple[str, str, str], dict[str, Any]] = {
     (LIGHTGBM, "boosting", "dart"): {"uniform_drop": False},
     (LIGHTGBM, "precision", "packed"): {"packed_levels": 4, "renew_leaves": False},
     (XGBOOST, "boosting", "dart"): {"drop_rate": 0, "skip_drop": 0, "max_drop": 0},
-    (XGBOOST, "objective", "poisson"): {"max_delta_step": 0.7},
-    (XGBOOST, "objective", "lambdarank"): {"lambdarank_truncation_level": 32},
+    **{(library, "objective", name): dict(peer.defaults) for (name, library), peer in _PEERS.items()},
 }
 """The defaults that come with a library, a setting and its value."""
 
@@ -217,7 +204,6 @@ _UNSUPPORTED = (
     ),
     Unsupported("is_unbalance unbalance unbalanced_sets", flag, (False,), "Set scale_pos_weight."),
     Unsupported("num_parallel_tree", whole, (1,), "For a random forest, set boosting='rf'."),
-    Unsupported("bin_construct_sample_cnt subsample_for_bin", whole, (200_000,), "fit_bins takes a sample_size."),
     Unsupported("monotone_constraints_method monotone_constraining_method mc_method", word, ("basic",)),
     Unsupported("tree_method", word, ("auto", "hist", "gpu_hist")),
     Unsupported("tree_learner tree tree_type tree_learner_type", word, ("serial", "feature", "data")),

@@ -4,11 +4,12 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Mapping, Sized
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from hessboost_jax._data.bins import MAX_BINS
+from hessboost_jax._data.bins import MAX_BINS, SAMPLE_SIZE
 from hessboost_jax._formats import param_names as names
 from hessboost_jax._formats.param_names import LIGHTGBM, XGBOOST
+from hessboost_jax._objectives.builtin import DEFINITIONS, names_where, objectives_by_setting
 from hessboost_jax._objectives.metrics import normalise_metrics
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import MAX_LEAVES, Config
@@ -16,11 +17,8 @@ from hessboost_jax._settings.hyper import RANGES, Hyper
 
 # Settings that count only when another has certain values: (settings, the other, its values).
 _ONLY_WITH = (
-    (("quantiles",), "objective", ("quantile",)),
-    (("sigmoid",), "objective", ("binary", "lambdarank")),
-    (("label_gain", "lambdarank_truncation_level", "lambdarank_norm"), "objective", ("lambdarank",)),
-    (("scale_pos_weight",), "objective", ("binary",)),
-    (("poisson_max_delta_step",), "objective", ("poisson",)),
+    # A wrong num_classes is left for Config to refuse.
+    *(((key,), "objective", users) for key, users in objectives_by_setting().items() if key != "num_classes"),
     (("packed_levels", "stochastic_rounding", "renew_leaves"), "precision", ("packed",)),
     (("top_rate", "other_rate"), "sampling", ("goss",)),
     (("drop_rate", "skip_drop", "max_drop", "uniform_drop"), "boosting", ("dart",)),
@@ -64,21 +62,27 @@ class _Draft:
             self.unused.append(f"{self.given[key]} ({reason})")
 
 
-def from_params(params: Mapping[str, Any], *, defaults: str = "ours") -> Settings:
+def from_params(params: Mapping[str, Any], *, defaults: Literal["ours", "lightgbm", "xgboost"] = "ours") -> Settings:
     """Turns LightGBM's or XGBoost's parameters into `(config, hyper, options)`.
 
     Values are converted to act as they do in their own library. A misspelt or unsupported name or value is an error.
     One warning names all that has no effect, or works differently here.
-
-        >>> config, hyper, options = from_params({"objective": "binary:logistic", "max_depth": 4, "n_estimators": 50})
-        >>> config.objective, config.growth, options
-        ('binary', 'depthwise', {'num_rounds': 50})
 
     Args:
         params: Names and values. None counts as left out.
         defaults: "ours" keeps this library's defaults for the size of trees, `learning_rate`, `reg_lambda`,
             `min_child_weight` and `min_child_samples`. Other settings have the peer's, if the parameters tell which
             peer that is. "lightgbm" or "xgboost" names the peer, and takes its defaults for those five too.
+
+    Returns:
+        A named tuple of a `Config`, a `Hyper` and a dict of keyword arguments, for
+        `fit(X, y, config, hyper, **options)`.
+
+    Examples:
+        >>> params = {"objective": "binary:logistic", "max_depth": 4, "n_estimators": 50}
+        >>> config, hyper, options = hb.from_params(params)
+        >>> config.objective, config.growth, options
+        ('binary', 'depthwise', {'num_rounds': 50})
     """
     if not isinstance(params, Mapping):
         raise TypeError(f"params must be a dict of names and values; got {type(params).__name__}.")
@@ -168,7 +172,7 @@ def _defaults(draft: _Draft, library: str | None) -> None:
     values = draft.values
     if library == XGBOOST and values.get("drop_rate") and values.get("boosting", "gbdt") == "gbdt":
         values["boosting"] = "dart"
-    if values.get("precision") == "packed" and values.get("objective") in ("regression_l1", "quantile"):
+    if values.get("precision") == "packed" and DEFINITIONS[values.get("objective", "regression")].renews_leaves:
         # These objectives set their leaves themselves, in LightGBM too.
         values.setdefault("renew_leaves", True)
     for (owner, key, value), defaults in names.DEFAULTS_WITH.items():
@@ -182,21 +186,29 @@ def _objective(draft: _Draft, library: str | None) -> None:
     objective, spelling = values.get("objective", "regression"), values.pop("spelling", None)
     if spelling in names.OBJECTIVE_NOTES:
         draft.notes.append(f"with {spelling!r}, {names.OBJECTIVE_NOTES[spelling]}")
+    definition = DEFINITIONS[objective]
+    for name, reader in names.LEVEL_NAMES.items():
+        if reader != objective:
+            draft.drop(name, f"unused with objective={objective!r}")
+        elif name in values:
+            draft.move(name, "quantiles", values[name])
     if "alpha" in values:
-        key = {"quantile": "quantiles", "huber": "huber_delta"}.get(objective) if library == LIGHTGBM else "reg_alpha"
+        key = definition.alpha if library == LIGHTGBM else "reg_alpha"
         if key is None:
-            draft.drop("alpha", "LightGBM reads it only for quantile and huber; the L1 penalty is reg_alpha")
+            readers = " and ".join(sorted(names_where(lambda each: each.lightgbm.parameter == "alpha"), reverse=True))
+            draft.drop("alpha", f"LightGBM reads it only for {readers}; the L1 penalty is reg_alpha")
         else:
             draft.move("alpha", key, values["alpha"])
-    if values.get("num_classes") in (0, 1) and objective != "multiclass":
+    if values.get("num_classes") in (0, 1) and "num_classes" not in definition.settings:
         del values["num_classes"]
     if values.get("ndcg_exp_gain") is False:
         draft.move("ndcg_exp_gain", "label_gain", tuple(range(256)))
     values.pop("ndcg_exp_gain", None)
     if library != XGBOOST:
         return
-    if objective == "poisson" and "max_delta_step" in draft.given:
-        draft.put("poisson_max_delta_step", values["max_delta_step"], draft.given["max_delta_step"])
+    # One of XGBoost's general settings may serve as the objective's parameter too, as max_delta_step does.
+    if (shared := definition.xgboost.parameter) in values and shared in draft.given:
+        draft.put(definition.parameter, values[shared], draft.given[shared])
     if objective in ("regression", "cross_entropy") and values.get("scale_pos_weight", 1) != 1:
         raise ValueError(f"scale_pos_weight is not supported with objective={spelling or objective!r}; use weight=.")
 
@@ -259,6 +271,8 @@ def _columns(draft: _Draft, library: str | None) -> None:
         values["max_cat_threshold"] -= 1
     if values.pop("zero_as_missing", False):
         draft.put("missing", 0, "zero_as_missing")
+    if values.get("sample_size") == SAMPLE_SIZE:
+        del values["sample_size"]
     if values.pop("min_data_in_bin", 1) > 1:
         draft.unused.append("min_data_in_bin (a bin may hold one row)")
     if library == XGBOOST and values.get("max_bins") == 256:
@@ -274,11 +288,11 @@ def _metrics(draft: _Draft, library: str | None) -> None:
     values = draft.values
     metrics = ["ndcg" if name == "lambdarank" else name for name in values.pop("metrics", ())]
     # fit refuses metrics without a validation set, so the peer's default is named only where one is implied.
-    if not metrics and ("eval_at" in values or values.get("patience")):
-        if values.get("objective") == "lambdarank":
-            metrics = ["ndcg"]
-        elif library == XGBOOST and values.get("objective") == "cross_entropy":
-            metrics = ["rmse"]
+    if not metrics and library is not None and ("eval_at" in values or values.get("patience")):
+        metrics = names.peer_of(values.get("objective", "regression"), library).metric.split()
+    for name in metrics:
+        if library is not None and name in DEFINITIONS and (note := names.peer_of(name, library).metric_note):
+            draft.notes.append(note)
     if "ndcg" in metrics:
         ranks = (values.get("lambdarank_truncation_level", 32),) if library == XGBOOST else (1, 2, 3, 4, 5)
         place = metrics.index("ndcg")
@@ -310,6 +324,7 @@ def _build(draft: _Draft) -> Settings:
         hyper = Hyper(**{key: values.pop(key) for key in RANGES if key in values})
         checks.whole("num_rounds", values.get("num_rounds", 0), 0)
         checks.whole("max_bins", values.get("max_bins", 2), 2, MAX_BINS)
+        checks.whole("sample_size", values.get("sample_size", 1), 1, 1 << 24)
     except ValueError as error:
         key = str(error).replace("=", " ").split()[0]
         name = draft.given.get(key, key)

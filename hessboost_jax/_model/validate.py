@@ -10,6 +10,7 @@ import numpy as np
 from hessboost_jax._data.schema import RULES, TIME_KINDS, Schema, to_pairs
 from hessboost_jax._model.model import Model
 from hessboost_jax._numerics import keys
+from hessboost_jax._objectives.builtin import DEFINITIONS
 from hessboost_jax._objectives.links import LINKS, OutputSpec
 
 MAX_TREE_LEAVES = 1 << 20
@@ -105,6 +106,9 @@ def _check_head(head: OutputSpec) -> None:
     _require(type(head.slope) in (int, float) and 0 < head.slope < 2**128, f"the sigmoid's slope is {head.slope!r}")
     _require(all(type(level) is float and 0 < level < 1 for level in head.quantiles), "a quantile is out of range")
     _require(len(head.quantiles) in (0, head.outputs), "the quantiles are not one for each output")
+    # An unknown objective passes: the link alone decides predictions, so a later release's model still predicts.
+    if head.quantiles and head.objective in DEFINITIONS:
+        _require(DEFINITIONS[head.objective].has_levels, f"the objective {head.objective!r} takes no quantiles")
 
 
 def _check_shapes(model: Any) -> None:

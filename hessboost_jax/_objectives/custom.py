@@ -1,4 +1,4 @@
-"""A user's `Objective` as a task, with derivatives by autodiff."""
+"""A user's `Objective`, with derivatives by autodiff."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def _readable(data: Dataset, *values: Any) -> Any:
 
 
 def custom(objective: Objective) -> ResolvedObjective:
-    """The task of a user's objective."""
+    """A user's objective, as the boosting step takes it."""
     link = "identity" if objective.link is None else "custom"
     head = OutputSpec("custom", objective.outputs, objective.outputs == 1, link, function=objective.link)
 

@@ -21,7 +21,7 @@ class OutputSpec:
         flat: Whether margins have shape [rows], in place of [rows, outputs].
         link: One of `LINKS`. "sorted" puts the outputs in rising order, as XGBoost does with quantiles.
         slope: The factor on the margin inside the sigmoid.
-        quantiles: The level of each output of "quantile".
+        quantiles: The level of each output, if the objective takes `Config.quantiles`.
         function: The user's link if `link` is "custom". It is None after loading, until it is given again.
     """
 

@@ -17,12 +17,14 @@ from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._numerics import collectives, floats, sums
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives import named_metrics
-from hessboost_jax._objectives.named_metrics import Formula, ScoredRows
+from hessboost_jax._objectives.builtin import DEFINITIONS
+from hessboost_jax._objectives.formula import Formula, ScoredRows
 from hessboost_jax._objectives.task import ResolvedObjective, counted_rows
 from hessboost_jax._settings import checks, functions
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._sharding.part import Part, all_rows, is_weighted
+from hessboost_jax._typing import Scalar
 
 _ALIASES = {
     "rmse": ("l2_root", "root_mean_squared_error"),
@@ -35,11 +37,7 @@ _ALIASES = {
     "error": ("binary_error", "multi_error", "merror"),
     "auc": (),
     "ndcg": (),
-    "huber": (),
-    "quantile": (),
-    "poisson": (),
-    "gamma": ("gamma_deviance", "gamma-deviance"),
-    "tweedie": (),
+    **{name: each.metric_aliases for name, each in DEFINITIONS.items() if isinstance(each.metric, Formula)},
     "loss": (),
 }
 NAMES = {alias: name for name, aliases in _ALIASES.items() for alias in (name, *aliases)}
@@ -60,7 +58,7 @@ class Metric:
         raw: Pass margins in place of predictions. Both include the offset.
     """
 
-    function: Callable[..., Any]
+    function: Callable[..., Scalar]
     _: dataclasses.KW_ONLY
     name: str | None = None
     higher_is_better: bool = False
@@ -97,7 +95,7 @@ def _weight_passing(function: Callable[..., Any]) -> str | None:
 
 @dataclasses.dataclass(frozen=True)
 class Scorer:
-    """A metric, resolved for one task and the shapes of one data set.
+    """A metric, resolved for one objective and the shapes of one data set.
 
     Attributes:
         name: The key in the history.
@@ -145,7 +143,7 @@ def normalise_metrics(metrics: Any) -> tuple[str | Metric, ...] | None:
 
 
 def resolve_metrics(metrics: Any, task: ResolvedObjective, config: Config, data: Dataset) -> tuple[Scorer, ...]:
-    """The scorers, once each suits the task and the data set. Labels are checked too if the host can see them."""
+    """The scorers, once each suits the objective and the data set. Labels are checked too if the host can see them."""
     return tuple(
         _named(metric, task, config, data) if isinstance(metric, str) else _own(metric, task, data)
         for metric in normalise_metrics(metrics) or (task.metric,)
@@ -206,7 +204,7 @@ def _named(name: str, task: ResolvedObjective, config: Config, data: Dataset) ->
     def score(margin: Array, data: Dataset, hyper: Hyper) -> Array:
         margin, y = counted_rows(data, (floats.flush(margin), floats.flush(data.y)))
         value = formula.score(ScoredRows(task.head, margin, y, data.row_weights, data.queries, data.axis), hyper)
-        readable = collectives.pall(jnp.all(formula.good_labels(y)) & ~jnp.any(jnp.isnan(margin)), data.axis)
+        readable = collectives.pall(jnp.all(formula.labels.holds(y)) & ~jnp.any(jnp.isnan(margin)), data.axis)
         return jnp.where(readable & ~jnp.isnan(value), value, np.float32("nan"))
 
     return Scorer(name, kind in ("auc", "ndcg"), score)
@@ -214,6 +212,6 @@ def _named(name: str, task: ResolvedObjective, config: Config, data: Dataset) ->
 
 def _check_labels(name: str, formula: Formula, data: Dataset) -> None:
     y, counted = np.asarray(data.y, np.float32), row_arrays.counted(data.weight)
-    row_arrays.refuse_rows("y", data.y, formula.good_labels(y), f"{formula.label_rule} for metric {name!r}", counted)
+    row_arrays.refuse_rows("y", data.y, formula.labels.holds(y), f"{formula.labels.words} for metric {name!r}", counted)
     if formula.lacks is not None and (lack := formula.lacks(y if counted is None else y[counted])):
         raise ValueError(f"Metric {name!r} is not defined on this data set: {lack}.")

@@ -5,24 +5,24 @@ taken a band of ranks at a time, so a band's pairs have shape [band, width, tile
 along both of the first two axes.
 """
 
+from __future__ import annotations
+
 import functools
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._data.queries import Queries
 from hessboost_jax._objectives import ranks
-from hessboost_jax._objectives.links import OutputSpec
 from hessboost_jax._objectives.smooth import div, exp, flush, log1p, mul
-from hessboost_jax._objectives.task import ResolvedObjective
-from hessboost_jax._settings.config import Config
-from hessboost_jax._settings.hyper import Hyper
 from pallas_kernels.runtime.metal import metal_safe
+
+if TYPE_CHECKING:
+    from hessboost_jax._settings.config import Config
 
 _BAND = 32
 
@@ -36,22 +36,8 @@ class _Slots(NamedTuple):
     rank: Array
 
 
-def lambdarank(config: Config, y_shape: tuple[int, ...]) -> ResolvedObjective:
-    """The task that ranks the rows of each query by NDCG."""
-    if len(y_shape) != 1:
-        raise ValueError(f"y must have shape [rows] for objective='lambdarank'; got {y_shape}.")
-    gains = ranks.label_gains(config)
-
-    def gradients(margin: Array, data: Dataset, _: Hyper) -> tuple[Array, Array]:
-        assert data.queries is not None
-        return _gradients(config, data.queries, flush(margin), data.y, data.row_weights > 0)
-
-    return ResolvedObjective(
-        OutputSpec("lambdarank"), gradients, lambda _: jnp.zeros(1, jnp.float32), "ndcg@10", *ranks.grade_rule(gains)
-    )
-
-
-def _gradients(config: Config, queries: Queries, margin: Array, y: Array, counts: Array) -> tuple[Array, Array]:
+def gradients(config: Config, queries: Queries, margin: Array, y: Array, counts: Array) -> tuple[Array, Array]:
+    """Each row's gradient and Hessian. Only the rows in `counts` take a rank."""
     gains, rows = ranks.label_gains(config), ranks.ranked_rows(queries, margin, counts)
     best = ranks.discounted(queries, ranks.ideal_gains(queries, gains, y, counts), config.lambdarank_truncation_level)
     ideal = ranks.query_sums(queries, best)

@@ -4,8 +4,7 @@ Every sum here is a binary tree over adjacent ranks. Padding only adds zeros to 
 neither on the other queries nor on the width of the tiles.
 """
 
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +14,16 @@ from jax import Array, lax
 from hessboost_jax._data.queries import Queries
 from hessboost_jax._numerics import collectives, floats, keys, sums
 from hessboost_jax._numerics.collectives import Axis
-from hessboost_jax._settings.config import Config
+from hessboost_jax._objectives import labels
+
+if TYPE_CHECKING:
+    from hessboost_jax._settings.config import Config
 
 _LAST = np.uint32(2**32 - 1)
 _MOST_COUNTS_PER_ROW = 32
 
 
-def label_gains(config: Config) -> np.ndarray:
+def label_gains(config: "Config") -> np.ndarray:
     """float32[grades], the gain of each relevance grade."""
     gains = 2.0 ** np.arange(31) - 1 if config.label_gain is None else np.array(config.label_gain)
     if np.any(np.diff(gains) < 0):
@@ -29,10 +31,10 @@ def label_gains(config: Config) -> np.ndarray:
     return np.where(gains < floats.TINY, 0, gains).astype(np.float32)
 
 
-def grade_rule(gains: np.ndarray) -> tuple[str, Callable[[Any], Any]]:
-    """What relevance grades must be, in words and as a test."""
-    words = f"a whole number from 0 to {len(gains) - 1} (label_gain has {len(gains)} grades)"
-    return words, lambda y: (y >= 0) & (y < len(gains)) & (keys.namespace(y).floor(y) == y)
+def grade_rule(gains: np.ndarray) -> labels.LabelRule:
+    """What relevance grades must be."""
+    rule = labels.classes(len(gains))
+    return rule._replace(words=f"{rule.words} (label_gain has {len(gains)} grades)")
 
 
 def slot_ranks(queries: Queries) -> Array:
@@ -125,7 +127,8 @@ def query_sums(queries: Queries, x: Array) -> Array:
 def row_gains(gains: np.ndarray, y: Array) -> Array:
     """The gain of each label, or NaN if it is no grade."""
     grade = jnp.clip(y.astype(jnp.int32), 0, len(gains) - 1)
-    return jnp.where(grade_rule(gains)[1](floats.as_float(y)), jnp.asarray(gains)[grade], np.float32("nan"))
+    is_grade = grade_rule(gains).holds(floats.as_float(y))
+    return jnp.where(is_grade, jnp.asarray(gains)[grade], np.float32("nan"))
 
 
 def ideal_gains(queries: Queries, gains: np.ndarray, y: Array, counts: Array) -> Array:

@@ -1,4 +1,4 @@
-"""From a `Config` and a data set to the task that trains on it."""
+"""From a `Config` and a data set to the objective that trains on it."""
 
 import jax
 import numpy as np
@@ -6,9 +6,8 @@ import numpy as np
 from hessboost_jax._data import row_arrays
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._numerics.pytrees import is_traced
-from hessboost_jax._objectives import builtin
+from hessboost_jax._objectives.builtin import DEFINITIONS
 from hessboost_jax._objectives.custom import custom
-from hessboost_jax._objectives.ranking import lambdarank
 from hessboost_jax._objectives.task import ResolvedObjective
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.objective import Objective
@@ -16,16 +15,15 @@ from hessboost_jax._sharding.part import Part
 
 
 def resolve_objective(config: Config, data: Dataset) -> ResolvedObjective:
-    """The task, once the shapes of the labels and the presence of queries suit it."""
+    """The objective, once the shapes of the labels and the presence of queries suit it."""
     if isinstance(config.objective, Objective):
         return custom(config.objective)
     if not isinstance(data.y, jax.Array | np.ndarray):
         raise TypeError(f"y must be one array for objective={config.objective!r}; only an Objective takes a pytree.")
-    if config.objective != "lambdarank":
-        return getattr(builtin, config.objective)(config, data.y.shape)
-    if data.queries is None:
-        raise ValueError("objective='lambdarank' needs group, one query id per row.")
-    return lambdarank(config, data.y.shape)
+    definition = DEFINITIONS[config.objective]
+    if definition.kind == "ranking" and data.queries is None:
+        raise ValueError(f"objective={config.objective!r} needs group, one query id per row.")
+    return definition.resolve(config, data.y.shape)
 
 
 def check_labels(task: ResolvedObjective, data: Dataset, name: str = "y") -> None:

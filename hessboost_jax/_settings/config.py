@@ -8,23 +8,13 @@ import jax
 import numpy as np
 
 from hessboost_jax._numerics.pytrees import Replaceable
+from hessboost_jax._objectives.builtin import DEFINITIONS, ObjectiveName, objectives_by_setting
 from hessboost_jax._settings import checks
+from hessboost_jax._settings.hyper import RANGES
 from hessboost_jax._settings.objective import Objective
 from pallas_kernels.runtime.backends import BACKENDS
 
-OBJECTIVES = (
-    "regression",
-    "regression_l1",
-    "huber",
-    "quantile",
-    "poisson",
-    "gamma",
-    "tweedie",
-    "binary",
-    "cross_entropy",
-    "multiclass",
-    "lambdarank",
-)
+OBJECTIVES = tuple(DEFINITIONS)
 MAX_LEAVES = 1 << 16
 _CHOICES = {
     "growth": ("leafwise", "depthwise"),
@@ -44,12 +34,7 @@ _RANGES = {
 _FLAGS = ("vector_leaves", "boost_from_average", "stochastic_rounding", "renew_leaves", "lambdarank_norm")
 # A setting that would be ignored in silence: (setting, the setting it depends on, the values that use it).
 _ONLY_WITH = (
-    ("num_classes", "objective", ("multiclass",)),
-    ("quantiles", "objective", ("quantile",)),
-    ("sigmoid", "objective", ("binary", "lambdarank")),
-    ("label_gain", "objective", ("lambdarank",)),
-    ("lambdarank_truncation_level", "objective", ("lambdarank",)),
-    ("lambdarank_norm", "objective", ("lambdarank",)),
+    *((name, "objective", users) for name, users in objectives_by_setting().items() if name not in RANGES),
     ("packed_levels", "precision", ("packed",)),
     ("stochastic_rounding", "precision", ("packed",)),
     ("renew_leaves", "precision", ("packed",)),
@@ -86,7 +71,7 @@ class Config(Replaceable):
         renew_leaves: In "packed" precision, compute leaf values from the unrounded gradients.
     """
 
-    objective: str | Objective = "regression"
+    objective: ObjectiveName | Objective = "regression"
     growth: str = "leafwise"
     max_leaves: int | None = None
     max_depth: int | None = None
@@ -177,5 +162,5 @@ class Config(Replaceable):
             raise ValueError("boosting='rf' cannot go with sampling='goss': a forest's gradients never change.")
         if self.vector_leaves and any(self.monotone_constraints or ()):
             raise ValueError("vector_leaves=True cannot go with monotone_constraints; use one tree per output.")
-        if not self.renew_leaves and self.objective in ("regression_l1", "quantile"):
+        if not self.renew_leaves and isinstance(self.objective, str) and DEFINITIONS[self.objective].renews_leaves:
             raise ValueError(f"renew_leaves=False cannot go with objective={self.objective!r}, which renews leaves.")

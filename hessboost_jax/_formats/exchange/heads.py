@@ -1,4 +1,4 @@
-"""The other libraries' objectives as heads, and back."""
+"""The other libraries' objectives as an `OutputSpec`, and back. Their names are in each `Definition`."""
 
 import dataclasses
 import math
@@ -9,64 +9,29 @@ import numpy as np
 
 from hessboost_jax._formats.exchange.limits import brief, require
 from hessboost_jax._numerics.pytrees import is_traced
+from hessboost_jax._objectives.builtin import DEFINITIONS
 from hessboost_jax._objectives.links import OutputSpec
-from hessboost_jax._settings.hyper import Hyper
+from hessboost_jax._settings.hyper import RANGES, Hyper
 
-_LINKS = {
-    **dict.fromkeys(("regression", "regression_l1", "huber", "quantile", "lambdarank", "custom"), "identity"),
-    **dict.fromkeys(("poisson", "gamma", "tweedie"), "exp"),
-    **dict.fromkeys(("binary", "cross_entropy"), "sigmoid"),
-    "multiclass": "softmax",
+_LINKS = {name: definition.link for name, definition in DEFINITIONS.items()} | {"custom": "identity"}
+# The peers' objectives that no definition claims, but whose predictions we can make, are imported as "custom".
+_LIGHTGBM = dict.fromkeys(("custom", "fair", "mape"), "custom") | {
+    theirs: ours for ours, definition in DEFINITIONS.items() for theirs in definition.lightgbm.file_names
 }
-_LIGHTGBM = {name: name for name in _LINKS} | {
-    "xentropy": "cross_entropy",
-    "multiclassova": "binary",
-    "rank_xendcg": "lambdarank",
-    "fair": "custom",
-    "mape": "custom",
+_XGBOOST = dict.fromkeys(("binary:logitraw", "reg:squaredlogerror", "survival:cox", "survival:aft"), "custom") | {
+    theirs: ours for ours, definition in DEFINITIONS.items() for theirs in definition.xgboost.file_names
 }
-_TO_XGBOOST = {
-    "regression": "reg:squarederror",
-    "regression_l1": "reg:absoluteerror",
-    "huber": "reg:pseudohubererror",
-    "quantile": "reg:quantileerror",
-    "poisson": "count:poisson",
-    "gamma": "reg:gamma",
-    "tweedie": "reg:tweedie",
-    "binary": "binary:logistic",
-    "cross_entropy": "reg:logistic",
-    "multiclass": "multi:softprob",
-    "lambdarank": "rank:ndcg",
-}
-_XGBOOST = {theirs: ours for ours, theirs in _TO_XGBOOST.items()} | {
-    "reg:linear": "regression",
-    "multi:softmax": "multiclass",
-    "rank:pairwise": "lambdarank",
-    "rank:map": "lambdarank",
-    **dict.fromkeys(("binary:logitraw", "reg:squaredlogerror", "survival:cox", "survival:aft"), "custom"),
-}
-_PLAINEST = {"identity": "custom", "sorted": "quantile", "exp": "poisson", "sigmoid": "binary", "softmax": "multiclass"}
-
-# The field of Hyper that an objective reads: its name there, in LightGBM, and in XGBoost.
-_PARAMETERS = {
-    "huber": ("huber_delta", "alpha", "huber_slope"),
-    "tweedie": ("tweedie_variance_power",) * 3,
-    "poisson": ("poisson_max_delta_step", "poisson_max_delta_step", "max_delta_step"),
-    "binary": ("scale_pos_weight",) * 3,
-}
-_XGBOOST_SECTIONS = {
-    "huber": "pseudo_huber_param",
-    "quantile": "quantile_loss_param",
-    "poisson": "poisson_regression_param",
-    "tweedie": "tweedie_regression_param",
-    "multiclass": "softmax_multiclass_param",
-    "lambdarank": "lambdarank_param",
-}
+_STAND_INS = {"identity": "regression", "exp": "poisson", "sigmoid": "binary", "softmax": "multiclass"}
+"""For each link, the objective that is written for one that the peer lacks."""
 
 
 def _head(objective: str, outputs: int, quantiles: Sequence[float]) -> OutputSpec:
     link = _LINKS[objective]
-    levels = tuple(quantiles) if objective == "quantile" and len(quantiles) == outputs else ()
+    levels = (
+        tuple(quantiles)
+        if objective in DEFINITIONS and DEFINITIONS[objective].has_levels and len(quantiles) == outputs
+        else ()
+    )
     return OutputSpec(objective, outputs, outputs == 1 and link != "softmax", link, quantiles=levels)
 
 
@@ -95,10 +60,22 @@ def from_lightgbm(line: str, outputs: int, quantiles: Sequence[float]) -> Output
     return dataclasses.replace(head, slope=slope)
 
 
+def xgboost_levels_key(name: str) -> tuple[str, str] | None:
+    """The section and the key under which XGBoost's file has the levels of this objective, if it has levels."""
+    definition = DEFINITIONS.get(_XGBOOST.get(name, ""))
+    if definition is None or not definition.has_levels:
+        return None
+    return str(definition.xgboost.section), definition.xgboost.parameter
+
+
 def from_xgboost(name: str, outputs: int, quantiles: Sequence[float], version: tuple[int, ...]) -> OutputSpec:
     """The head of an objective's name, as that version of XGBoost predicts."""
     require(name in _XGBOOST, _unsupported(name))
     head = _head(_XGBOOST[name], outputs, quantiles)
+    require(
+        outputs == 1 or head.objective == "custom" or not DEFINITIONS[head.objective].xgboost.links_levels,
+        f"with several levels, {name} has a link that this library lacks; train a model for each level",
+    )
     if name.startswith("survival:"):
         return dataclasses.replace(head, link="exp")
     if head.objective == "quantile" and outputs > 1 and version >= (3, 4):
@@ -106,18 +83,21 @@ def from_xgboost(name: str, outputs: int, quantiles: Sequence[float], version: t
     return head
 
 
-def _exported(head: OutputSpec) -> str:
-    """The head's objective if its link is the usual one, else one that has its link."""
-    return head.objective if _LINKS.get(head.objective) == head.link else _PLAINEST[head.link]
+def _exported(head: OutputSpec, known: Mapping[str, str]) -> str:
+    """The head's objective if the peer knows it with this link, else a stand-in; "custom" for bare margins."""
+    if head.objective in known.values() and _LINKS[head.objective] == head.link:
+        return head.objective
+    return "custom" if head.link == "identity" else _STAND_INS[head.link]
 
 
 def _parameter(head: OutputSpec, hyper: Hyper | None) -> float | None:
     """The value of the objective's field of `Hyper`; None if it has none, or if that is unknown."""
     if hyper is not None and not isinstance(hyper, Hyper):
         raise TypeError(f"hyper must be the Hyper that trained the model; got {type(hyper).__name__}.")
-    if hyper is None or head.objective not in _PARAMETERS or _exported(head) != head.objective:
+    definition = DEFINITIONS.get(head.objective)
+    if hyper is None or definition is None or definition.link != head.link or definition.parameter not in RANGES:
         return None
-    name = _PARAMETERS[head.objective][0]
+    name = definition.parameter
     value = getattr(hyper, name)
     require(not is_traced(value) and np.ndim(value) == 0, f"hyper.{name} must be one number, known on the host")
     return float(value)
@@ -125,8 +105,8 @@ def _parameter(head: OutputSpec, hyper: Hyper | None) -> float | None:
 
 def warn_of_unknown_loss(head: OutputSpec, hyper: Hyper | None, library: str) -> None:
     """Warns the exporter's caller if the file lacks a parameter that defines the loss."""
-    if hyper is None and head.objective in ("huber", "tweedie"):
-        name = _PARAMETERS[head.objective][0]
+    if hyper is None and head.objective in DEFINITIONS and DEFINITIONS[head.objective].warns_without_parameter:
+        name = DEFINITIONS[head.objective].parameter
         warnings.warn(
             f"A model does not keep {name}, so the file lacks it. Predictions are right, but {library} will take its "
             f"own default to score or train the model. Pass the Hyper that trained it, or hyper=Hyper({name}=...).",
@@ -137,17 +117,18 @@ def warn_of_unknown_loss(head: OutputSpec, hyper: Hyper | None, library: str) ->
 def lightgbm_parameters(head: OutputSpec, hyper: Hyper | None) -> Mapping[str, float]:
     """The objective's parameters that are known, by LightGBM's names."""
     result = {"sigmoid": head.slope} if head.link == "sigmoid" else {}
-    if len(head.quantiles) == 1:
-        result["alpha"] = head.quantiles[0]
-    if (value := _parameter(head, hyper)) is not None:
-        result[_PARAMETERS[head.objective][1]] = value
+    value = head.quantiles[0] if len(head.quantiles) == 1 else None
+    value = value if (given := _parameter(head, hyper)) is None else given
+    if value is not None and head.objective in DEFINITIONS and (key := DEFINITIONS[head.objective].lightgbm.parameter):
+        result[key] = value
     return result
 
 
 def to_lightgbm(head: OutputSpec) -> str:
     """The `objective` of a header. With "custom", LightGBM predicts margins."""
-    name = _exported(head)
     require(head.link != "sorted", "its quantiles are sorted after the trees, which LightGBM cannot do")
+    ours = _exported(head, _LIGHTGBM)
+    name = ours if ours == "custom" else DEFINITIONS[ours].lightgbm.file_names[0]
     if head.link == "softmax":
         return f"multiclass num_class:{head.outputs}"
     if head.outputs > 1:
@@ -161,16 +142,16 @@ def to_lightgbm(head: OutputSpec) -> str:
 def to_xgboost(head: OutputSpec, hyper: Hyper | None) -> dict[str, object]:
     """The `objective` of a learner, with the parameters that are known. XGBoost needs their section even if empty."""
     require(head.link != "sorted", "its quantiles are sorted after the trees, which only some versions of XGBoost do")
-    ours = _exported(head)
-    # Some versions sort several quantiles, so those go as plain outputs.
-    if ours == "custom" or (ours == "quantile" and len(head.quantiles) != 1):
-        ours = "regression"
-    known = {
-        "quantile": {"quantile_alpha": str(list(head.quantiles))},
-        "multiclass": {"num_class": str(head.outputs)},
-        "lambdarank": {"lambdarank_pair_method": "topk"},
-    }.get(ours, {})
-    if (value := _parameter(head, hyper)) is not None:
-        known[_PARAMETERS[ours][2]] = repr(value)
-    section = {} if ours == "regression_l1" else {_XGBOOST_SECTIONS.get(ours, "reg_loss_param"): known}
-    return {"name": _TO_XGBOOST[ours], **section}
+    ours = _exported(head, _XGBOOST)
+    # XGBoost may sort several levels or pass them through a link, so those go as bare outputs.
+    if ours == "custom" or (DEFINITIONS[ours].has_levels and len(head.quantiles) != 1):
+        ours = _STAND_INS["identity"]
+    peer = DEFINITIONS[ours].xgboost
+    known = dict(peer.entries)
+    if DEFINITIONS[ours].has_levels:
+        known[peer.parameter] = str(list(head.quantiles))
+    if head.link == "softmax":
+        known["num_class"] = str(head.outputs)
+    if (value := _parameter(head, hyper)) is not None and ours == head.objective:
+        known[peer.parameter] = repr(value)
+    return {"name": peer.file_names[0], **({} if peer.section is None else {peer.section: known})}

@@ -17,12 +17,15 @@ from hessboost_jax._model.model import Model
 from hessboost_jax._model.validate import MAX_TREE_LEAVES
 from hessboost_jax._numerics import keys
 from hessboost_jax._objectives.links import OutputSpec
+from hessboost_jax._typing import PathLike
 
 _NAN_IS_ZERO, _ZERO_IS_MISSING, _NAN_IS_MISSING = range(3)
 _ZERO = float(LIGHTGBM_ZERO)
 
 
-def from_lightgbm(path: Any, *, category_columns: Sequence[int | str] | None = None) -> Model:
+def from_lightgbm(
+    path: PathLike | bytes | bytearray | sources.LightGBMModel, *, category_columns: Sequence[int | str] | None = None
+) -> Model:
     """A model that predicts as a LightGBM model does, with the same leaf numbers. LightGBM need not be installed.
 
     Args:
@@ -30,11 +33,22 @@ def from_lightgbm(path: Any, *, category_columns: Sequence[int | str] | None = N
         category_columns: The names or positions of the columns that had pandas' `category` type in training. The file
             has their levels but not their places, which are otherwise inferred.
 
+    Returns:
+        A `Model`, for `predict`, `shap_values`, `save` or continued training.
+
     Raises:
         ValueError: If the file is damaged, beyond a limit, or of a kind that a `Model` cannot hold.
+
+    Examples:
+        >>> import lightgbm
+        >>> booster = lightgbm.train({"objective": "l1", "verbose": -1}, lightgbm.Dataset(X, y), 5)
+        >>> imported = hb.from_lightgbm(booster)
+        >>> imported.head.objective, int(imported.num_rounds)
+        ('regression_l1', 5)
     """
     with sources.prefixed(f"Cannot import {sources.describe(path)}"):
-        source = path.booster_ if hasattr(type(path), "booster_") else path
+        source: Any = path
+        source = source.booster_ if hasattr(type(source), "booster_") else source
         content = source.model_to_string() if hasattr(source, "model_to_string") else source
         return _model(lightgbm_text.split(sources.decode(sources.read(content, "LightGBM"))), category_columns)
 

@@ -1,7 +1,6 @@
 """Exporting a model as LightGBM's model.txt."""
 
 import json
-import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,21 +12,29 @@ from hessboost_jax._formats.exchange import heads, lightgbm_text, limits, listin
 from hessboost_jax._formats.exchange.limits import require
 from hessboost_jax._model.model import Model
 from hessboost_jax._settings.hyper import Hyper
+from hessboost_jax._typing import PathLike
 
 _CATEGORICAL, _MISSING_LEFT, _ZERO_IS_MISSING, _NAN_IS_MISSING = 1, 2, 4, 8
 
 
-def to_lightgbm(model: Model, path: str | os.PathLike[str], *, hyper: Hyper | None = None) -> None:
+def to_lightgbm(model: Model, path: PathLike, *, hyper: Hyper | None = None) -> None:
     """Writes a file that `lightgbm.Booster(model_file=path)` reads, whole or not at all. Leaves keep their numbers.
 
     Args:
         model: A trained model.
         path: The file.
-        hyper: The `Hyper` that trained the model, for the objective's parameter, such as `tweedie_variance_power`.
-            Predictions do not depend on it. Without it, "tweedie" and "huber" warn.
+        hyper: The `Hyper` that trained the model, for the objective's parameter, such as `huber_delta`.
+            Predictions do not depend on it. Without it, an objective whose loss depends on that parameter warns.
 
     Raises:
         ValueError: If LightGBM would predict otherwise than `model` does.
+
+    Examples:
+        >>> import lightgbm
+        >>> hb.to_lightgbm(model, "model.txt")
+        >>> booster = lightgbm.Booster(model_file="model.txt")
+        >>> np.allclose(booster.predict(X), hb.predict(model, X), atol=1e-5)
+        True
     """
     listing.check_model(model, "to_lightgbm")
     target = files.as_path(path)

@@ -8,9 +8,30 @@ import os
 import re
 import stat
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 from hessboost_jax._formats.exchange import limits
+
+
+class _LightGBMBooster(Protocol):
+    def model_to_string(self) -> str: ...
+
+
+class _LightGBMEstimator(Protocol):
+    @property
+    def booster_(self) -> Any: ...
+
+
+class _XGBoostBooster(Protocol):
+    def save_raw(self) -> bytearray: ...
+
+
+class _XGBoostEstimator(Protocol):
+    def get_booster(self) -> Any: ...
+
+
+LightGBMModel: TypeAlias = _LightGBMBooster | _LightGBMEstimator
+XGBoostModel: TypeAlias = _XGBoostBooster | _XGBoostEstimator
 
 
 @contextlib.contextmanager

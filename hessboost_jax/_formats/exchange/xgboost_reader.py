@@ -14,6 +14,7 @@ from hessboost_jax._model.model import Model
 from hessboost_jax._model.validate import MAX_TREE_LEAVES
 from hessboost_jax._numerics import keys
 from hessboost_jax._objectives.links import OutputSpec
+from hessboost_jax._typing import PathLike
 
 _NEWEST_MAJOR = 3
 _DELETED = 2**31 - 1
@@ -21,7 +22,7 @@ _DELETED = 2**31 - 1
 _LEAST_PROBABILITY = np.float32(1e-6)
 
 
-def from_xgboost(path: Any, *, missing: float | None = None) -> Model:
+def from_xgboost(path: PathLike | bytes | bytearray | sources.XGBoostModel, *, missing: float | None = None) -> Model:
     """A model that predicts as an XGBoost model does. XGBoost need not be installed.
 
     Args:
@@ -30,14 +31,25 @@ def from_xgboost(path: Any, *, missing: float | None = None) -> Model:
         missing: The value that XGBoost was told to read as missing, which a file does not keep. Give 0 for a model
             that was trained on a sparse matrix, whose absent entries XGBoost reads as missing.
 
+    Returns:
+        A `Model`, for `predict`, `shap_values`, `save` or continued training.
+
     Raises:
         ValueError: If the file is damaged, beyond a limit, or of a kind that a `Model` cannot hold.
+
+    Examples:
+        >>> import xgboost
+        >>> booster = xgboost.train({"objective": "reg:absoluteerror"}, xgboost.DMatrix(X, y), 5)
+        >>> imported = hb.from_xgboost(booster)
+        >>> imported.head.objective, int(imported.num_rounds)
+        ('regression_l1', 5)
     """
     with sources.prefixed(f"Cannot import {sources.describe(path)}"):
-        source = path
-        if hasattr(path, "get_booster"):
-            source, missing = path.get_booster(), path.missing if missing is None else missing
-            if hasattr(source, "best_iteration") and path.booster != "gblinear":
+        source: Any = path
+        if hasattr(source, "get_booster"):
+            estimator = source
+            source, missing = estimator.get_booster(), estimator.missing if missing is None else missing
+            if hasattr(source, "best_iteration") and estimator.booster != "gblinear":
                 source = source[: source.best_iteration + 1]
         content = source.save_raw("ubj") if hasattr(source, "save_raw") else source
         return _model(_document(sources.read(content, "XGBoost")), sources.missing_value(missing))
@@ -96,10 +108,10 @@ def _numbers(section: Section, key: str) -> np.ndarray:
 
 def _head(objective: Section, outputs: int, version: tuple[int, ...]) -> OutputSpec:
     quantiles = []
-    if "quantile_loss_param" in objective:
-        quantiles = [
-            float(str(level)) for level in _numbers(objective.section("quantile_loss_param"), "quantile_alpha")
-        ]
+    section, key = heads.xgboost_levels_key(objective.text("name")) or (None, "")
+    if section is not None and section in objective:
+        # Through text, so that the float32 nearest to 0.1 becomes 0.1.
+        quantiles = [float(str(level)) for level in _numbers(objective.section(section), key)]
     quantiles = quantiles if all(0 < level < 1 for level in quantiles) else []
     return heads.from_xgboost(objective.text("name"), outputs, quantiles, version)
 

@@ -1,6 +1,5 @@
 """Exporting a model as XGBoost's JSON or UBJSON."""
 
-import os
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from hessboost_jax._formats.exchange.xgboost_labels import OWN_ATTRIBUTE, write_
 from hessboost_jax._model.model import Model
 from hessboost_jax._numerics import keys
 from hessboost_jax._settings.hyper import Hyper
+from hessboost_jax._typing import PathLike
 
 _VERSION = [3, 2, 0]
 _LARGEST = np.finfo(np.float32).max
@@ -21,9 +21,7 @@ _NO_START = {"sigmoid": "5E-1", "exp": "1E0"}
 """The `base_score` whose margin is 0. Versions differ on all others, so the start is in the first round's leaves."""
 
 
-def to_xgboost(
-    model: Model, path: str | os.PathLike[str], *, missing: float | None = None, hyper: Hyper | None = None
-) -> None:
+def to_xgboost(model: Model, path: PathLike, *, missing: float | None = None, hyper: Hyper | None = None) -> None:
     """Writes a file that `xgboost.Booster(model_file=path)` reads, whole or not at all.
 
     Args:
@@ -31,11 +29,18 @@ def to_xgboost(
         path: Ends in ".json" for JSON, or in ".ubj" for UBJSON.
         missing: The value that XGBoost will be told to read as missing; 0 if it will be given sparse matrices. That
             value keeps its predictions. NaN, which XGBoost cannot tell from it, gets the same ones.
-        hyper: The `Hyper` that trained the model, for the objective's parameter, such as `tweedie_variance_power`.
-            Predictions do not depend on it. Without it, "tweedie" and "huber" warn.
+        hyper: The `Hyper` that trained the model, for the objective's parameter, such as `huber_delta`.
+            Predictions do not depend on it. Without it, an objective whose loss depends on that parameter warns.
 
     Raises:
         ValueError: If XGBoost would predict otherwise than `model` does.
+
+    Examples:
+        >>> import xgboost
+        >>> hb.to_xgboost(model, "model.json")
+        >>> booster = xgboost.Booster(model_file="model.json")
+        >>> np.allclose(booster.inplace_predict(X), hb.predict(model, X), atol=1e-5)
+        True
     """
     listing.check_model(model, "to_xgboost")
     target = files.as_path(path)

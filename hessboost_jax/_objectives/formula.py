@@ -1,0 +1,80 @@
+"""The parts from which a built-in metric is made."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from hessboost_jax._data.queries import Queries
+from hessboost_jax._numerics import floats
+from hessboost_jax._numerics.collectives import Axis
+from hessboost_jax._numerics.floats import flush
+from hessboost_jax._objectives import scores
+from hessboost_jax._objectives.labels import FINITE, LabelRule
+from hessboost_jax._objectives.links import OutputSpec
+from hessboost_jax._settings.hyper import Hyper
+
+
+def by_output(x: Array) -> Array:
+    """[outputs, rows] from [rows] or [rows, outputs]."""
+    return flush(x).reshape(len(x), -1).T
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoredRows:
+    """What a metric sees. The fields are in the caller's shape, and the properties are [outputs, rows]."""
+
+    head: OutputSpec
+    margin: Array
+    y: Array
+    weight: Array
+    queries: Queries | None
+    axis: Axis = None
+
+    @property
+    def labels(self) -> Array:
+        return by_output(self.y)
+
+    @property
+    def predictions(self) -> Array:
+        return by_output(self.head.apply_link(self.margin))
+
+    @property
+    def errors(self) -> Array:
+        return flush(self.predictions - self.labels)
+
+    @property
+    def order(self) -> Array:
+        """Values in the order of the predictions, without the ties that rounding in a rising link would add."""
+        return self.predictions if self.head.link in ("softmax", "custom") else by_output(self.margin)
+
+
+class Formula(NamedTuple):
+    """A built-in metric.
+
+    Attributes:
+        score: `(rows, hyper) -> float32[]`.
+        labels: What each label must be.
+        lacks: Says what the labels that count, on the host, lack as a whole; an empty string if nothing.
+    """
+
+    score: Callable[[ScoredRows, Hyper], Array]
+    labels: LabelRule = FINITE
+    lacks: Callable[[np.ndarray], str] | None = None
+
+
+def mean_of(terms: Callable[[ScoredRows, Hyper], Array], labels: LabelRule = FINITE) -> Formula:
+    """The metric that averages `terms(rows, hyper)`, [outputs, rows], with the rows' weights."""
+    return Formula(lambda rows, hyper: scores.average(terms(rows, hyper), rows.weight, rows.axis), labels)
+
+
+def deviance(power: Callable[[Hyper], Any], labels: LabelRule) -> Formula:
+    """The mean Tweedie deviance at the variance power `power(hyper)`."""
+
+    def terms(rows: ScoredRows, hyper: Hyper) -> Array:
+        log_mean = by_output(rows.margin) if rows.head.link == "exp" else floats.log(rows.predictions)
+        return scores.deviance(log_mean, rows.labels, power(hyper))
+
+    return mean_of(terms, labels)
