@@ -14,12 +14,13 @@ from jax import Array
 
 from hessboost_jax import portable
 from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._numerics import floats
 from hessboost_jax._objectives import families, labels, ranking, ranks, scores
 from hessboost_jax._objectives.definition import Definition, Peer
 from hessboost_jax._objectives.families import Pair
 from hessboost_jax._objectives.formula import deviance, mean_of
 from hessboost_jax._objectives.links import OutputSpec
-from hessboost_jax._objectives.smooth import exp, flush, log, mul
+from hessboost_jax._objectives.smooth import div, exp, flush, log, mul
 from hessboost_jax._objectives.task import LogLink, ResolvedObjective
 from hessboost_jax._settings.hyper import Hyper
 
@@ -31,6 +32,7 @@ ObjectiveName = Literal[
     "regression_l1",
     "huber",
     "quantile",
+    "mape",
     "poisson",
     "gamma",
     "tweedie",
@@ -123,6 +125,30 @@ def quantile(head: OutputSpec, config: Config) -> ResolvedObjective:
         return jnp.where(step <= mul(jnp.abs(y), _HALF_ULP), 0, jnp.where(error > 0, above, below))
 
     return families.on_residual(head, slope, head.quantiles)
+
+
+def _relative(value: Array, y: Array) -> Array:
+    """`value` over max(1, |y|). A label that is not finite, as a row of weight 0 may hold, counts as 1."""
+    size = jnp.abs(y)
+    return div(value, jnp.where((size > 1) & (size <= floats.HUGE), size, 1))
+
+
+@_define(
+    multi_target=False,
+    metric=mean_of(lambda rows, _: _relative(jnp.abs(rows.errors), rows.labels)),
+    metric_aliases=("mean_absolute_percentage_error",),
+    renews_leaves=True,
+    lightgbm=Peer("mape mean_absolute_percentage_error"),
+    xgboost=Peer(metric_note="the metric 'mape' divides by max(1, |y|) as LightGBM's does, not by |y|"),
+)
+def mape(head: OutputSpec, config: Config) -> ResolvedObjective:
+    # As in LightGBM, 1 / max(1, |y|) weighs the gradients and the medians, but not the Hessians.
+    return families.on_residual(
+        head,
+        lambda error, y, _: _relative(jnp.sign(flush(error)), y),
+        leaf_quantiles=(0.5,),
+        quantile_weights=lambda data: _relative(jnp.ones(data.num_rows, jnp.float32), flush(data.y)),
+    )
 
 
 @_define(
