@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from hessboost_jax import portable
 from hessboost_jax._data.dataset import Dataset
@@ -18,7 +18,7 @@ from hessboost_jax._numerics import floats
 from hessboost_jax._objectives import families, labels, ranking, ranks, scores
 from hessboost_jax._objectives.definition import Definition, Peer
 from hessboost_jax._objectives.families import Pair
-from hessboost_jax._objectives.formula import deviance, mean_of
+from hessboost_jax._objectives.formula import ScoredRows, deviance, mean_of
 from hessboost_jax._objectives.links import OutputSpec
 from hessboost_jax._objectives.smooth import div, exp, flush, log, mul
 from hessboost_jax._objectives.task import LogLink, ResolvedObjective
@@ -32,6 +32,7 @@ ObjectiveName = Literal[
     "regression_l1",
     "huber",
     "quantile",
+    "expectile",
     "mape",
     "poisson",
     "gamma",
@@ -125,6 +126,52 @@ def quantile(head: OutputSpec, config: Config) -> ResolvedObjective:
         return jnp.where(step <= mul(jnp.abs(y), _HALF_ULP), 0, jnp.where(error > 0, above, below))
 
     return families.on_residual(head, slope, head.quantiles)
+
+
+def _side_weights(head: OutputSpec, error: Array) -> Array:
+    """For errors in the shape of the margins: the level where the margin is below the label, else 1 - level."""
+    levels = np.array(head.quantiles).reshape(head.shape(1))
+    return jnp.where(error >= 0, (1 - levels).astype(np.float32), levels.astype(np.float32))
+
+
+def _expectile_loss(rows: ScoredRows, _: Hyper) -> Array:
+    head, errors = rows.head, rows.errors
+    return mul(mul(head.by_output(_side_weights(head, head.by_row(errors))), errors), errors)
+
+
+@_define(
+    multi_target=False,
+    metric=mean_of(_expectile_loss),
+    settings=("quantiles",),
+    parameter="quantiles",
+    xgboost=Peer(
+        "reg:expectileerror",
+        parameter="expectile_alpha",
+        notes={"reg:expectileerror": "training starts at the labels' exact expectile, and several levels can cross"},
+        section="expectile_loss_param",
+        links_levels=True,
+    ),
+)
+def expectile(head: OutputSpec, config: Config) -> ResolvedObjective:
+    def derivatives(error: Array) -> Pair:
+        error = flush(error)
+        weight = _side_weights(head, error)
+        return mul(weight, error), weight
+
+    def gradients(margin: Array, data: Dataset, _: Hyper) -> Pair:
+        return derivatives(margin - families.labels_like(margin, data))
+
+    def start(data: Dataset) -> Array:
+        residuals = families.residuals(head, data)
+
+        # The loss is piecewise quadratic, so Newton's method ends once no row changes its side.
+        def newton_step(_: Array, margin: Array) -> Array:
+            grad, hess = derivatives(margin.reshape(head.shape(1)) - residuals)
+            return flush(margin - div(families.mean(head, grad, data), families.mean(head, hess, data)))
+
+        return lax.fori_loop(0, families.START_STEPS, newton_step, families.mean(head, residuals, data))
+
+    return ResolvedObjective(head, gradients, start)
 
 
 def _relative(value: Array, y: Array) -> Array:
