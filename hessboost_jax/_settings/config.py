@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
@@ -16,12 +16,17 @@ from pallas_kernels.runtime.backends import BACKENDS
 
 OBJECTIVES = tuple(DEFINITIONS)
 MAX_LEAVES = 1 << 16
+Growth = Literal["leafwise", "depthwise"]
+Precision = Literal["int32", "exact", "packed"]
+BackendName = Literal["auto", "triton", "mosaic", "xla", "portable"]
+Boosting = Literal["gbdt", "rf", "dart"]
+Sampling = Literal["rows", "query", "goss"]
 _CHOICES = {
-    "growth": ("leafwise", "depthwise"),
-    "precision": ("int32", "exact", "packed"),
+    "growth": get_args(Growth),
+    "precision": get_args(Precision),
     "backend": BACKENDS,
-    "boosting": ("gbdt", "rf", "dart"),
-    "sampling": ("rows", "query", "goss"),
+    "boosting": get_args(Boosting),
+    "sampling": get_args(Sampling),
 }
 _RANGES = {
     "max_leaves": (2, MAX_LEAVES),
@@ -44,55 +49,54 @@ _ONLY_WITH = (
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(Replaceable):
-    """The settings that fix a shape or select code. Changing one compiles a new program.
-
-    Attributes:
-        objective: A LightGBM objective name, or an `Objective`.
-        growth: "leafwise" splits the best leaf next; "depthwise" goes level by level, left to right.
-        max_leaves: Leaves per tree. Unset, it is 31, but depth-wise growth with a `max_depth` may fill that depth.
-        max_depth: Splits on the longest path, or None for no limit.
-        num_classes: For "multiclass". `fit` infers it.
-        precision: How gradients become integers: "int32", "exact" or "packed".
-        backend: "auto", "triton", "mosaic", "xla" or "portable". All give the same bits.
-        boosting: "gbdt", "rf" (a random forest) or "dart".
-        sampling: What `Hyper.subsample` draws, "rows" or whole queries ("query"); or "goss".
-        vector_leaves: One tree for all outputs, in place of one tree for each.
-        boost_from_average: Start from the best constant, in place of zero.
-        monotone_constraints: -1, 0 or 1 for each feature.
-        interaction_constraints: Sets of feature indices. Each path of a tree stays within one set.
-        max_cat_threshold: The most levels that a sorted categorical split sends left.
-        quantiles: The level of "quantile", or a sequence of levels for one output each.
-        sigmoid: The slope of the logistic function in "binary" and "lambdarank".
-        label_gain: The gain of each relevance grade; 2**grade - 1 by default.
-        lambdarank_truncation_level: Only pairs with a row ranked this high count.
-        lambdarank_norm: Normalise each query's gradients, as LightGBM does.
-        packed_levels: Steps over the range of the gradients, and of the Hessians, in "packed" precision.
-        stochastic_rounding: In "packed" precision, round at random in place of to the nearest level.
-        renew_leaves: In "packed" precision, compute leaf values from the unrounded gradients.
-    """
+    """The settings that fix a shape or select code. Changing one compiles a new program."""
 
     objective: ObjectiveName | Objective = "regression"
-    growth: str = "leafwise"
+    """The name of a built-in objective, or an `Objective`."""
+    growth: Growth = "leafwise"
+    """"leafwise" splits the best leaf next; "depthwise" goes level by level, left to right."""
     max_leaves: int | None = None
+    """Leaves per tree, up to 65,536. Unset, it is 31, but depth-wise growth with a `max_depth` may fill that depth."""
     max_depth: int | None = None
+    """Splits on the longest path, or None for no limit."""
     num_classes: int | None = None
-    precision: str = "int32"
-    backend: str = "auto"
-    boosting: str = "gbdt"
-    sampling: str = "rows"
+    """The number of classes of "multiclass". `fit` infers it."""
+    precision: Precision = "int32"
+    """How gradients become integers: "int32", "exact" or "packed"."""
+    backend: BackendName = "auto"
+    """"auto", "triton", "mosaic", "xla" or "portable". All give the same bits."""
+    boosting: Boosting = "gbdt"
+    """"gbdt", "rf" (a random forest) or "dart"."""
+    sampling: Sampling = "rows"
+    """What `Hyper.subsample` draws, "rows" or whole queries ("query"); or "goss"."""
     vector_leaves: bool = False
+    """One tree for all outputs, in place of one tree for each. Gains are added over the outputs, and size limits use
+    their mean Hessian."""
     boost_from_average: bool = True
+    """Start from the best constant, in place of zero."""
     monotone_constraints: Sequence[int] | None = None
+    """-1, 0 or 1 for each feature."""
     interaction_constraints: Sequence[Sequence[int]] | None = None
+    """Sets of feature indices. Each path of a tree stays within one set."""
     max_cat_threshold: int = 32
+    """The most levels that a sorted categorical split sends left."""
     quantiles: float | Sequence[float] = 0.9
+    """The level of a quantile or an expectile, or a sequence of levels for one output each."""
     sigmoid: float = 1.0
+    """The slope of the logistic function in "binary" and "lambdarank"."""
     label_gain: Sequence[float] | None = None
+    """The gain of each relevance grade; 2**grade - 1 by default. Its length sets the range of the labels, and it must
+    not fall."""
     lambdarank_truncation_level: int = 30
+    """Only pairs with a row ranked this high count."""
     lambdarank_norm: bool = True
+    """Damp pairs by the gap between their margins, and normalise each query's gradients, as LightGBM does."""
     packed_levels: int = 30
+    """Steps over the range of the gradients, and of the Hessians, in "packed" precision."""
     stochastic_rounding: bool = True
+    """In "packed" precision, round at random in place of to the nearest level."""
     renew_leaves: bool = True
+    """In "packed" precision, compute leaf values from the unrounded gradients."""
 
     def __post_init__(self) -> None:
         vars(self).update(self._normalised())

@@ -1,8 +1,12 @@
 """The traced settings."""
 
+# A default is a number, and not the descriptor that `Number` is to a type checker.
+# mypy: disable-error-code="assignment"
+
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +14,18 @@ import numpy as np
 
 from hessboost_jax._numerics import floats
 from hessboost_jax._numerics.pytrees import Replaceable, pytree
+from hessboost_jax._typing import PyTree, Scalar
+
+if TYPE_CHECKING:
+
+    class Number:
+        """A field takes a number, or a stack of them for a sweep. It reads as a Python number or as an array."""
+
+        def __set__(self, hyper: object, value: Scalar | Sequence[float]) -> None: ...
+        def __get__(self, hyper: object, owner: object = None) -> Any: ...
+
+else:
+    Number = Scalar | Sequence[float]
 
 
 class _Range(NamedTuple):
@@ -65,67 +81,67 @@ class Hyper(Replaceable):
     """The settings that are traced: a new value compiles nothing, and `jax.vmap` can sweep any of them.
 
     Values known on the host are checked at once. A traced value out of range sets the state's status.
-
-    Attributes:
-        learning_rate: The factor on each new tree's leaves. A random forest does not use it.
-        reg_lambda: The L2 penalty on leaf values.
-        reg_alpha: The L1 penalty on leaf values.
-        min_child_weight: The least sum of Hessians in a child.
-        min_child_samples: The fewest rows in a child, estimated from its share of the Hessian. At 1 or less, a child
-            only has to be non-empty.
-        min_split_gain: A split must gain more than this.
-        subsample: The chance that a row, or a query, takes part in a round.
-        colsample_bytree: The share of features that a tree may use.
-        colsample_bylevel: The share of the tree's features that a level may use.
-        colsample_bynode: The share of the level's features that a node may use.
-        subsample_freq: Rounds for which one draw of rows is kept.
-        max_leaves: A limit below the one in `Config`, for sweeps; 0 for none.
-        max_depth: A limit below the one in `Config`, for sweeps; 0 for none.
-        max_delta_step: The largest magnitude of a leaf before the learning rate; 0 for no limit.
-        scale_pos_weight: The extra weight of positive rows in "binary".
-        huber_delta: The residual at which "huber" turns linear.
-        tweedie_variance_power: From 1 (Poisson) to 2 (gamma).
-        poisson_max_delta_step: "poisson" multiplies Hessians by e to this power, to damp steps.
-        cat_smooth: Added to a level's Hessian when levels are sorted; rarer levels than this stay on the right.
-        cat_l2: Added to `reg_lambda` in sorted categorical splits.
-        max_cat_to_onehot: Features with at most this many levels split one level against the rest.
-        min_data_per_group: The fewest rows between two candidate cuts of the sorted levels.
-        top_rate: The share of rows with the largest gradients, which GOSS keeps.
-        other_rate: The share of all rows that GOSS draws from the rest.
-        drop_rate: The chance that DART drops an earlier round.
-        skip_drop: The chance that a round of DART drops nothing.
-        max_drop: The most rounds that DART drops at once; 0 for no limit.
-        loss_params: Any pytree, passed to an `Objective`'s functions.
     """
 
-    learning_rate: Any = 0.1
-    reg_lambda: Any = 1.0
-    reg_alpha: Any = 0.0
-    min_child_weight: Any = 1e-3
-    min_child_samples: Any = 20
-    min_split_gain: Any = 0.0
-    subsample: Any = 1.0
-    colsample_bytree: Any = 1.0
-    colsample_bylevel: Any = 1.0
-    colsample_bynode: Any = 1.0
-    subsample_freq: Any = 1
-    max_leaves: Any = 0
-    max_depth: Any = 0
-    max_delta_step: Any = 0.0
-    scale_pos_weight: Any = 1.0
-    huber_delta: Any = 0.9
-    tweedie_variance_power: Any = 1.5
-    poisson_max_delta_step: Any = 0.7
-    cat_smooth: Any = 10.0
-    cat_l2: Any = 10.0
-    max_cat_to_onehot: Any = 4
-    min_data_per_group: Any = 100
-    top_rate: Any = 0.2
-    other_rate: Any = 0.1
-    drop_rate: Any = 0.1
-    skip_drop: Any = 0.5
-    max_drop: Any = 50
-    loss_params: Any = None
+    learning_rate: Number = 0.1
+    """The factor on each new tree's leaves. A random forest does not use it."""
+    reg_lambda: Number = 1.0
+    """The L2 penalty on leaf values."""
+    reg_alpha: Number = 0.0
+    """The L1 penalty on leaf values."""
+    min_child_weight: Number = 1e-3
+    """The least sum of Hessians in a child."""
+    min_child_samples: Number = 20
+    """The fewest rows in a child, estimated from its share of the Hessian, as in LightGBM. At 1 or less, a child only
+    has to be non-empty."""
+    min_split_gain: Number = 0.0
+    """A split must gain more than this."""
+    subsample: Number = 1.0
+    """The chance that a row, or a query, takes part in a round."""
+    colsample_bytree: Number = 1.0
+    """The share of features that a tree may use; one at least."""
+    colsample_bylevel: Number = 1.0
+    """The share of the tree's features that a level may use."""
+    colsample_bynode: Number = 1.0
+    """The share of the level's features that a node may use."""
+    subsample_freq: Number = 1
+    """Rounds for which one draw of rows is kept."""
+    max_leaves: Number = 0
+    """A limit below the one in `Config`, for sweeps; 0 for none."""
+    max_depth: Number = 0
+    """A limit below the one in `Config`, for sweeps; 0 for none."""
+    max_delta_step: Number = 0.0
+    """The largest magnitude of a leaf before the learning rate; 0 for no limit."""
+    scale_pos_weight: Number = 1.0
+    """The extra weight of positive rows in "binary"."""
+    huber_delta: Number = 0.9
+    """The residual at which "huber" turns linear."""
+    tweedie_variance_power: Number = 1.5
+    """The variance power of the Tweedie objective and metric, from 1 (Poisson) to 2 (gamma)."""
+    poisson_max_delta_step: Number = 0.7
+    """"poisson" multiplies Hessians by e to this power, to damp steps."""
+    cat_smooth: Number = 10.0
+    """Added to a level's Hessian when levels are sorted. Also the fewest rows of a level that is sorted; rarer ones
+    stay on the right."""
+    cat_l2: Number = 10.0
+    """Added to `reg_lambda` in sorted categorical splits and their leaves."""
+    max_cat_to_onehot: Number = 4
+    """Features with at most this many levels split one level against the rest."""
+    min_data_per_group: Number = 100
+    """The fewest rows between two candidate cuts of the sorted levels, and on the right."""
+    top_rate: Number = 0.2
+    """The share of rows with the largest |gradient * Hessian|, which GOSS keeps. The first 1 / `learning_rate` rounds
+    keep every row."""
+    other_rate: Number = 0.1
+    """The share of all rows that GOSS draws from the rest, weighted up to stand for them."""
+    drop_rate: Number = 0.1
+    """The chance that DART drops an earlier round; the same for all."""
+    skip_drop: Number = 0.5
+    """The chance that a round of DART drops nothing."""
+    max_drop: Number = 50
+    """The most rounds that DART drops at once; 0 for no limit."""
+    loss_params: PyTree = None
+    """Any pytree, passed to an `Objective`'s functions."""
 
     def __post_init__(self) -> None:
         for name, allowed in RANGES.items():

@@ -1,13 +1,13 @@
 """A user's own objective."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jax import Array
 
 from hessboost_jax._settings import checks
+from hessboost_jax._typing import PyTree, Scalar
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,12 +27,12 @@ class Objective:
             the gradient's.
     """
 
-    loss: Callable[[Array, Any, Any], Array] | None = None
+    loss: Callable[[Array, PyTree, PyTree], Scalar] | None = None
     _: dataclasses.KW_ONLY
     outputs: int = 1
-    start: float | tuple[float, ...] | Callable[[Any, Array], Any] | None = None
+    start: Scalar | Sequence[float] | Callable[[PyTree, Array], Scalar | Sequence[Scalar]] | None = None
     link: Callable[[Array], Array] | None = None
-    gradients: Callable[[Array, Any, Array, Any], tuple[Array, Array]] | None = None
+    gradients: Callable[[Array, PyTree, Array, PyTree], tuple[Array, Array]] | None = None
     min_hessian: float = 1e-6
 
     def __post_init__(self) -> None:

@@ -1,6 +1,10 @@
 """Config, Hyper and Objective: what they accept, what they refuse, and what compiles again."""
 
+import ast
 import dataclasses
+import inspect
+import itertools
+import typing
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +13,7 @@ import pytest
 
 from hessboost_jax import Config, Hyper, Objective
 from hessboost_jax._settings.hyper import RANGES, on_device
+from pallas_kernels.runtime.backends import BACKENDS
 
 
 def loss(margin, label, _):
@@ -190,3 +195,18 @@ def test_objectives_compare_by_their_parts():
 def test_a_bad_objective_is_refused(settings, error, message):
     with pytest.raises(error, match=message):
         Objective(**{"loss": loss} | settings)
+
+
+@pytest.mark.parametrize("kind", [Config, Hyper])
+def test_every_field_is_described(kind):
+    """The manual has no other description than the docstring under each field."""
+    described = [
+        field.target.id
+        for field, text in itertools.pairwise(ast.parse(inspect.getsource(kind)).body[0].body)
+        if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr) and text.value.value.endswith(".")
+    ]
+    assert described == [field.name for field in dataclasses.fields(kind)]
+
+
+def test_the_type_of_backend_lists_the_backends():
+    assert typing.get_args(typing.get_type_hints(Config)["backend"]) == BACKENDS
