@@ -411,3 +411,10 @@ def test_other_objectives_take_xgboosts_steps(name):
     y = score > 8 if name == "binary:logistic" else np.ceil(np.exp(score / 3))
     ours, theirs = both_margins({"objective": name, "max_depth": 2, "lambda": 5, "gamma": 1}, x, 1.0 * y, rounds=2)
     np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+def test_the_size_of_the_sample_for_bins_goes_to_fit():
+    assert from_params({"subsample_for_bin": 5000}).options == {"sample_size": 5000}
+    assert from_params({"bin_construct_sample_cnt": "200000"}).options == {}
+    with pytest.raises(ValueError, match="given as subsample_for_bin"):
+        from_params({"subsample_for_bin": 0})

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.special import expit, logit, softmax
+from scipy.stats import expectile
 
 import hessboost_jax as hb
 from hessboost_jax._numerics.selection import weighted_quantiles
@@ -55,6 +56,8 @@ CASES = {
     "regression_l1": ({}, REAL, lambda m, y: (np.sign(m - y), m * 0 + 1)),
     "huber": ({}, REAL, lambda m, y: (np.clip(m - y, -DELTA, DELTA), m * 0 + 1)),
     "quantile": ({"quantiles": LEVEL}, REAL, lambda m, y: (((m > y) - LEVEL) * (m != y), m * 0 + 1)),
+    "expectile": ({"quantiles": LEVEL}, REAL, lambda m, y: (abs((m >= y) - LEVEL) * (m - y), abs((m >= y) - LEVEL))),
+    "mape": ({}, REAL, lambda m, y: (np.sign(m - y) / np.maximum(1, abs(y)), m * 0 + 1)),
     "poisson": ({}, COUNTS, lambda m, y: (np.exp(m) - y, np.exp(m + DAMPING))),
     "gamma": ({}, COUNTS + 0.5, lambda m, y: (1 - y / np.exp(m), y / np.exp(m))),
     "tweedie": ({}, COUNTS, tweedie),
@@ -62,6 +65,7 @@ CASES = {
     "cross_entropy": ({}, expit(REAL), lambda m, y: (expit(m) - y, expit(m) * expit(-m))),
     "multiclass": ({"num_classes": 3}, np.minimum(COUNTS, 2), multiclass),
 }
+NO_NEWTON_LEAVES_IN_LIGHTGBM = ("regression_l1", "quantile", "mape", "expectile")
 CORE = [pytest.param(name, marks=[pytest.mark.core] * (name in ("binary", "quantile"))) for name in CASES]
 
 
@@ -113,7 +117,7 @@ def test_gradients(name):
     assert resolve_objective(config, make_data(y)).constant_hessian == np.all(result[1] == 1)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in ("regression_l1", "quantile")])
+@pytest.mark.parametrize("name", [name for name in CASES if name not in NO_NEWTON_LEAVES_IN_LIGHTGBM])
 def test_formulas_give_lightgbms_leaves(name):
     lightgbm = pytest.importorskip("lightgbm")
     _, margin, y, formula = case(name)
@@ -150,6 +154,15 @@ def test_several_quantiles():
     np.testing.assert_array_equal(start(config, data), [quantile(REAL - COUNTS, WEIGHT, level) for level in levels])
 
 
+def test_several_expectiles_out_to_extreme_levels():
+    levels, y = (0.001, 0.5, 0.9999), np.exp(REAL)
+    config, data = hb.Config(objective="expectile", quantiles=levels), make_data(y, weight=WEIGHT, offset=COUNTS)
+    error = np.float64(MARGINS) - y[:, None]
+    side = abs((error >= 0) - np.array(levels))
+    assert_close(gradients(config, MARGINS, data), (side * error, side))
+    assert_close(start(config, data), [expectile(np.float64(y) - COUNTS, level, weights=WEIGHT) for level in levels])
+
+
 @pytest.mark.parametrize("name", CORE)
 def test_starts(name):
     config, _, y, _ = case(name)
@@ -157,6 +170,8 @@ def test_starts(name):
     expected = {
         "regression_l1": lambda: quantile(y, WEIGHT, 0.5),
         "quantile": lambda: quantile(y, WEIGHT, LEVEL),
+        "expectile": lambda: expectile(np.float64(y), LEVEL, weights=WEIGHT),
+        "mape": lambda: quantile(y, WEIGHT / np.maximum(1, abs(y)), 0.5),
         "binary": lambda: logit(mean) / SLOPE,
         "cross_entropy": lambda: logit(mean),
         "multiclass": lambda: np.log(np.bincount(y.astype(int), WEIGHT) / WEIGHT.sum(dtype=np.float64)),

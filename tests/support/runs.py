@@ -49,6 +49,8 @@ RUNS = {
     ),
     "huber-dart": Run(config("huber", boosting="dart"), SAMPLED.replace(max_drop=5, max_delta_step=0.5), max_bins=600),
     "quantiles": Run(config("quantile", quantiles=(0.1, 0.5, 0.9), **DEPTHWISE)),
+    "mape-goss": Run(config("mape", sampling="goss"), hb.Hyper(learning_rate=0.2)),
+    "expectiles": Run(config("expectile", quantiles=(0.2, 0.9), **DEPTHWISE)),
     "gamma-exact": Run(config("gamma", precision="exact")),
     "tweedie-packed": Run(config("tweedie", precision="packed", **DEPTHWISE)),
     "entropy-forest": Run(config("cross_entropy", boosting="rf")),

@@ -15,7 +15,7 @@ from hessboost_jax._settings.hyper import RANGES, Hyper
 
 _LINKS = {name: definition.link for name, definition in DEFINITIONS.items()} | {"custom": "identity"}
 # The peers' objectives that no definition claims, but whose predictions we can make, are imported as "custom".
-_LIGHTGBM = dict.fromkeys(("custom", "fair", "mape"), "custom") | {
+_LIGHTGBM = dict.fromkeys(("custom", "fair"), "custom") | {
     theirs: ours for ours, definition in DEFINITIONS.items() for theirs in definition.lightgbm.file_names
 }
 _XGBOOST = dict.fromkeys(("binary:logitraw", "reg:squaredlogerror", "survival:cox", "survival:aft"), "custom") | {
