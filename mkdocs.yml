@@ -29,7 +29,10 @@ nav:
       - upgrading.md
       - file-format.md
       - benchmarks.md
+  - The code:
       - architecture.md
+      - glossary.md
+      - extending.md
 validation:
   omitted_files: warn
   anchors: warn

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 import hessboost_jax as hb
+from hessboost_jax._typing import BackendName
 from pallas_kernels.runtime import backends
 from pallas_kernels.runtime.dispatch import Target
 
@@ -19,7 +20,7 @@ EXPECTED = "907e2a2c8dd6c543"
 """The digest of the small model, which is the same on every machine."""
 
 
-def train_small_model(device: Any, backend: str) -> str:
+def train_small_model(device: Any, backend: BackendName) -> str:
     """The digest of a fixed model, trained on `device`, and of its predictions there."""
     number = np.arange(300)
     x = np.stack([number * 37 % 101, number * 53 % 47, number * 7 % 11], 1).astype(np.float32)
@@ -40,14 +41,14 @@ def _platform(device: Any) -> str:
     return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
 
 
-def _report(device: Any, backend: str) -> str:
+def _report(device: Any, backend: BackendName) -> str:
     chosen = backends.choose(backend, Target(_platform(device))).name
     print(f"Training on {_platform(device)} with the {chosen} backend: ", end="", flush=True)
     print(digest := train_small_model(device, backend))
     return digest
 
 
-def _compare(backend: str) -> bool:
+def _compare(backend: BackendName) -> bool:
     print(f"hessboost_jax {hb.__version__}, JAX {jax.__version__}, Python {platform.python_version()}")
     print(f"System: {platform.system()} {platform.release()} on {platform.machine()}")
     for each in jax.local_devices():

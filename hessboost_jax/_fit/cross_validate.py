@@ -159,7 +159,7 @@ def _scorers(
 
 def _runs_that_fit(config: Config, data: Dataset, outputs: int, num_rounds: int, folds: int) -> int:
     """How many runs to batch, from a generous estimate of each one's arrays. The grower bounds its own histograms."""
-    per_row = 64 + 128 * outputs + 8 * data.words.shape[1] + (512 if config.objective == "lambdarank" else 0)
+    per_row = 64 + 128 * outputs + 8 * data.words.shape[1] + (0 if data.queries is None else 512)
     per_leaf = 48 + (0 if data.bins.levels is None else data.bins.levels.shape[1] // 8)
     per_run = data.num_rows * per_row + num_rounds * outputs * config.leaf_limit * per_leaf
     device = next(iter(data.words.devices()))

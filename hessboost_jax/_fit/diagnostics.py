@@ -13,6 +13,7 @@ from hessboost_jax._boosting import schedules
 from hessboost_jax._data import row_arrays
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._numerics import hashing
+from hessboost_jax._objectives.builtin import names_where
 from hessboost_jax._objectives.resolve import resolve_objective
 from hessboost_jax._objectives.task import with_offset
 from hessboost_jax._settings.config import Config
@@ -22,7 +23,7 @@ from hessboost_jax._warnings import warn
 
 _MANY_DELTAS = 10
 """Residuals under so many times `huber_delta` are of its scale. A run that cannot close them is only short."""
-_IN_LABEL_UNITS = ("regression", "regression_l1", "huber", "quantile")
+_IN_LABEL_UNITS = names_where(lambda each: each.in_label_units)
 """Objectives whose margins are as large as their labels."""
 _LEAST_SPREAD = 2.0**-15
 """A range of labels of this share of their size spans about 400 float32 values."""
@@ -69,9 +70,9 @@ def warn_if_loss_stalls(
     if not num_rounds:
         return
     tables = functools.partial(schedules.tabulate, schedule or {}, jnp.int32(first_round), num_rounds)
-    if config.objective == "huber":
+    if config.objective in names_where(lambda each: each.parameter == "huber_delta"):
         _warn_if_delta_is_small(config, hypers, data, margin, tables(), num_rounds)
-    elif config.objective == "lambdarank":
+    elif config.objective in names_where(lambda each: each.kind == "ranking"):
         _warn_if_no_pairs(data)
     elif isinstance(config.objective, Objective):
         values = tables()

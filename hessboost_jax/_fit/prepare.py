@@ -26,14 +26,15 @@ from hessboost_jax._fit.valid_sets import ValidSets, valid_sets, warm_start_marg
 from hessboost_jax._model.model import Model, rounds_on_host
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives.metrics import normalise_metrics
-from hessboost_jax._objectives.resolve import check_labels, resolve_objective
+from hessboost_jax._objectives.builtin import names_where
+from hessboost_jax._objectives.resolve import check_labels, resolve_objective, with_classes
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._typing import ArrayLike, Features, PathLike
 
 _SAMPLING_RATES = ("subsample", "colsample_bytree", "colsample_bylevel", "colsample_bynode")
-_ONE_LABEL = ("multiclass", "quantile", "lambdarank")
+_ONE_LABEL = names_where(lambda each: not each.multi_target)
 """Objectives for which labels [rows, 1] are one label a row, and not a column for each output."""
 
 
@@ -98,7 +99,7 @@ def prepare(
     data = dataset(bins, x, y, weight=weight, group=group, offset=offset)
     if config.objective in _ONE_LABEL:
         data = _with_flat_labels(data)
-    config = with_classes(config, data, model)
+    config = with_classes(config, data, None if model is None else model.num_outputs)
     objective = resolve_objective(config, data)
     check_labels(objective, data)
     if model is not None:
@@ -151,16 +152,3 @@ def _refuse_alike_trees(config: Config, hyper: Hyper, schedule: Mapping[str, Any
 def _with_flat_labels(data: Dataset) -> Dataset:
     """`data` with labels [rows, 1] as [rows]."""
     return data if (y := row_arrays.flat(data.y)) is data.y else data.replace(y=y)
-
-
-def with_classes(config: Config, data: Dataset, model: Model | None = None) -> Config:
-    """`config` with `num_classes` from the model or the labels, if it needs one."""
-    if config.objective != "multiclass" or config.num_classes is not None or not isinstance(data.y, jax.Array):
-        return config
-    if model is not None:
-        return config.replace(num_classes=max(2, model.num_outputs))
-    y, counted = np.asarray(data.y), row_arrays.counted(data.weight)
-    highest = int((y if counted is None else y[counted]).max())
-    if highest >= max(len(y), 1 << 10):
-        raise ValueError(f"y must number the classes from 0, but it holds {highest} in {len(y)} rows. Renumber them.")
-    return config.replace(num_classes=max(2, highest + 1))

@@ -6,7 +6,7 @@ import numpy as np
 from hessboost_jax._data import row_arrays
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._numerics.pytrees import is_traced
-from hessboost_jax._objectives.builtin import DEFINITIONS
+from hessboost_jax._objectives.builtin import DEFINITIONS, names_where
 from hessboost_jax._objectives.custom import custom
 from hessboost_jax._objectives.task import ResolvedObjective
 from hessboost_jax._settings.config import Config
@@ -33,3 +33,17 @@ def check_labels(task: ResolvedObjective, data: Dataset, name: str = "y") -> Non
             good = task.good_labels(np.asarray(data.y, np.float32))
         rule = f"{task.label_rule} for objective={task.head.objective!r}"
         row_arrays.refuse_rows(name, data.y, good, rule, row_arrays.counted(data.weight))
+
+
+def with_classes(config: Config, data: Dataset, outputs: int | None = None) -> Config:
+    """`config` with `num_classes` from the `outputs` of a model or else from the labels, if it needs one."""
+    of_classes = config.objective in names_where(lambda each: "num_classes" in each.settings)
+    if not of_classes or config.num_classes is not None or not isinstance(data.y, jax.Array):
+        return config
+    if outputs is not None:
+        return config.replace(num_classes=max(2, outputs))
+    y, counted = np.asarray(data.y), row_arrays.counted(data.weight)
+    highest = int((y if counted is None else y[counted]).max())
+    if highest >= max(len(y), 1 << 10):
+        raise ValueError(f"y must number the classes from 0, but it holds {highest} in {len(y)} rows. Renumber them.")
+    return config.replace(num_classes=max(2, highest + 1))

@@ -11,6 +11,7 @@ from hessboost_jax._numerics.pytrees import Replaceable
 from hessboost_jax._objectives.builtin import DEFINITIONS, ObjectiveName, objectives_by_setting
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.hyper import RANGES
+from hessboost_jax._typing import BackendName
 from hessboost_jax._settings.objective import Objective
 from pallas_kernels.runtime.backends import BACKENDS
 
@@ -18,7 +19,6 @@ OBJECTIVES = tuple(DEFINITIONS)
 MAX_LEAVES = 1 << 16
 Growth = Literal["leafwise", "depthwise"]
 Precision = Literal["int32", "exact", "packed"]
-BackendName = Literal["auto", "triton", "mosaic", "xla", "portable"]
 Boosting = Literal["gbdt", "rf", "dart"]
 Sampling = Literal["rows", "query", "goss"]
 _CHOICES = {

@@ -12,6 +12,7 @@ from sklearn.utils.validation import column_or_1d
 
 from hessboost_jax._data import row_arrays
 from hessboost_jax._model.model import Model
+from hessboost_jax._objectives.builtin import names_where
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._settings.objective import Objective
 from hessboost_jax._typing import Features
@@ -50,13 +51,17 @@ class HessboostClassifier(ClassifierMixin, Estimator):
                 np.unique(y), init_model.model_ if isinstance(init_model, Estimator) else init_model
             )
         self.n_classes_ = count = len(self.classes_)
-        objective = self._objective("multiclass" if count > 2 else "binary", ("binary", "cross_entropy", "multiclass"))
+        objective = self._objective(
+            "multiclass" if count > 2 else "binary", names_where(lambda each: each.link in ("sigmoid", "softmax"))
+        )
         if isinstance(objective, Objective) and (objective.link is None or objective.outputs not in (1, count)):
             raise ValueError(
                 f"A classifier's Objective needs a link that gives probabilities, and outputs={count}; or outputs=1 "
                 "for two classes."
             )
-        if count > 2 and (objective in ("binary", "cross_entropy") or getattr(objective, "outputs", count) == 1):
+        if count > 2 and (
+            objective in names_where(lambda each: each.link == "sigmoid") or getattr(objective, "outputs", count) == 1
+        ):
             raise ValueError(f"This objective is for two classes, but y has {count}.")
         return {"objective": objective, "num_classes": max(count, 2) if objective == "multiclass" else None}
 

@@ -10,12 +10,12 @@ import numpy as np
 from hessboost_jax._boosting.start import MAX_ROUNDS
 from hessboost_jax._data.bins import MAX_BINS, SAMPLE_SIZE
 from hessboost_jax._settings import checks
-from hessboost_jax._settings.config import Config
+from hessboost_jax._settings.config import Boosting, Config, Growth, Precision, Sampling
 from hessboost_jax._settings.hyper import RANGES, Hyper
 from hessboost_jax._settings.objective import Objective
-from hessboost_jax._typing import PyTree
+from hessboost_jax._typing import BackendName, ImportanceKind, PyTree
 
-IMPORTANCE_KINDS = {"split": "count", "gain": "gain"}
+IMPORTANCE_KINDS: dict[str, ImportanceKind] = {"split": "count", "gain": "gain"}
 _CONFIG_FIELDS = {field.name for field in dataclasses.fields(Config)}
 _RENAMED = {"boosting": "boosting_type", "max_leaves": "num_leaves", "quantiles": "alpha", "huber_delta": "alpha"}
 
@@ -29,8 +29,8 @@ class Parameters:
     learning_rate: float = Hyper.learning_rate
     num_leaves: int | None = None
     max_depth: int | None = -1
-    growth: str = Config.growth
-    boosting_type: str = Config.boosting
+    growth: Growth = Config.growth
+    boosting_type: Boosting = Config.boosting
     early_stopping_rounds: int | None = None
     min_child_samples: int = Hyper.min_child_samples
     min_child_weight: float = Hyper.min_child_weight
@@ -43,7 +43,7 @@ class Parameters:
     colsample_bytree: float = Hyper.colsample_bytree
     colsample_bylevel: float = Hyper.colsample_bylevel
     colsample_bynode: float = Hyper.colsample_bynode
-    sampling: str = Config.sampling
+    sampling: Sampling = Config.sampling
     top_rate: float = Hyper.top_rate
     other_rate: float = Hyper.other_rate
     drop_rate: float = Hyper.drop_rate
@@ -61,8 +61,8 @@ class Parameters:
     interaction_constraints: Any = None
     boost_from_average: bool = Config.boost_from_average
     loss_params: PyTree = None
-    precision: str = Config.precision
-    backend: str = Config.backend
+    precision: Precision = Config.precision
+    backend: BackendName = Config.backend
     random_state: int | np.random.RandomState | np.random.Generator | None = None
     importance_type: Literal["split", "gain"] = "split"
     verbose: int | None = None

@@ -16,6 +16,7 @@ from hessboost_jax._fit.padding import pad_rows
 from hessboost_jax._fit.run import Metrics
 from hessboost_jax._model.model import Model
 from hessboost_jax._objectives import ranks
+from hessboost_jax._objectives.builtin import names_where
 from hessboost_jax._settings.config import Config
 from hessboost_jax._typing import ArrayLike, Features
 from hessboost_jax.sklearn._base import Estimator, as_numbers, as_weights
@@ -88,7 +89,7 @@ class HessboostRanker(Estimator):
         return self._fit(rows, sets, eval_metric, categorical_feature, init_model)
 
     def _learn_labels(self, y: Any, weight: Any, init_model: Any) -> dict[str, Any]:
-        return {"objective": self._objective("lambdarank", ("lambdarank",))}
+        return {"objective": self._objective("lambdarank", names_where(lambda each: each.kind == "ranking"))}
 
     def _row_arrays(self, rows: EvalSet, training: bool) -> tuple[Any, dict[str, Any]]:
         y = column_or_1d(as_numbers("y", rows.y), dtype=np.float32, warn=True)

@@ -8,22 +8,23 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils.validation import check_array, column_or_1d
 
-from hessboost_jax._settings.config import OBJECTIVES
+from hessboost_jax._objectives.builtin import DEFINITIONS, names_where
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._typing import Features
 from hessboost_jax._warnings import warn
 from hessboost_jax.sklearn._base import Estimator, as_numbers, as_weights
 from hessboost_jax.sklearn._evaluation import EvalSet
 
-_OBJECTIVES = tuple(name for name in OBJECTIVES if name not in ("binary", "multiclass", "lambdarank"))
+_OBJECTIVES = names_where(lambda each: each.kind == "regression")
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
 class HessboostRegressor(RegressorMixin, Estimator):
     """Gradient-boosted trees for one target or several.
 
-    `alpha` is the level of "quantile", or a list of levels; for "huber" it is the residual at which the loss turns
-    linear. The other parameters are LightGBM's, or fields of `Config` and `Hyper`. The trained `Model` is `model_`.
+    `alpha` is the level of a quantile or an expectile, or a list of levels; for "huber" it is the residual at which the
+    loss turns linear. The other parameters are LightGBM's, or fields of `Config` and `Hyper`. The trained `Model` is
+    `model_`.
 
     Examples:
         >>> import numpy as np
@@ -42,10 +43,11 @@ class HessboostRegressor(RegressorMixin, Estimator):
 
     def _learn_labels(self, y: Any, weight: Any, init_model: Any) -> dict[str, Any]:
         objective = self._objective("regression", _OBJECTIVES)
-        if objective in ("quantile", "huber"):
-            return {"objective": objective, "quantiles" if objective == "quantile" else "huber_delta": self.alpha}
+        if objective in DEFINITIONS and (setting := DEFINITIONS[objective].alpha):
+            return {"objective": objective, setting: self.alpha}
         if not np.array_equal(self.alpha, HessboostRegressor.alpha):
-            warn("alpha counts only for 'quantile' and 'huber'. The L1 penalty is reg_alpha.")
+            readers = " and ".join(map(repr, sorted(names_where(lambda each: each.alpha), reverse=True)))
+            warn(f"alpha counts only for {readers}. The L1 penalty is reg_alpha.")
         return {"objective": objective}
 
     def _row_arrays(self, rows: EvalSet, training: bool) -> tuple[Any, dict[str, Any]]:

@@ -13,7 +13,7 @@ from forests import assert_same, random_model
 
 import hessboost_jax as hb
 from hessboost_jax._data.inputs import read_features
-from hessboost_jax._fit.fit import valid_sets
+from hessboost_jax._fit.valid_sets import valid_sets
 from hessboost_jax._model.merge import adopt
 
 pd, pl, pa = (pytest.importorskip(name) for name in ("pandas", "polars", "pyarrow"))
