@@ -87,20 +87,20 @@ def origin_sums(model: Model, first_walkable: Array, margin: Array | None, rows:
     return jnp.where(first_walkable == 0, start, given)
 
 
-def split_terms(shape: BinnedTree, model: Model, bins: Bins, lookup: Lookup | None) -> dict[str, Array | None]:
+def split_terms(tree: BinnedTree, model: Model, bins: Bins, lookup: Lookup | None) -> dict[str, Array | None]:
     """The fields of `Trees` that say where rows go, from the same in terms of bins."""
     edges = bins.edges if lookup is None else lookup.edges
-    numeric, categories = shape.gain > 0, shape.categories
+    numeric, categories = tree.gain > 0, tree.categories
     if categories is not None:
         assert model.levels is not None
-        is_categorical, slot = jnp.asarray(bins.layout.is_categorical)[shape.feature], _slots(bins)[shape.feature]
+        is_categorical, slot = jnp.asarray(bins.layout.is_categorical)[tree.feature], _slots(bins)[tree.feature]
         if lookup is not None and lookup.bin_of_level is not None:
             moved = jnp.take_along_axis(unpack_bits(categories), lookup.bin_of_level[slot], -1)
             categories = pack_bits(moved & real_levels(model.levels)[slot])
         numeric &= ~is_categorical
-    threshold = take(edges, shape.feature, jnp.clip(last_left_bin(shape.cut) - 1, 0, edges.shape[1] - 1))
+    threshold = take(edges, tree.feature, jnp.clip(last_left_bin(tree.cut) - 1, 0, edges.shape[1] - 1))
     return {
         "threshold": jnp.where(numeric, threshold, 0),
-        "missing_left": missing_goes_left(shape.cut) == 1,
+        "missing_left": missing_goes_left(tree.cut) == 1,
         "categories": categories,
     }

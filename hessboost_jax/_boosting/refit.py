@@ -18,15 +18,14 @@ from hessboost_jax._data.inputs import check_features, prepare
 from hessboost_jax._data.schema import device_keys
 from hessboost_jax._data.sparse import Sparse
 from hessboost_jax._fit.fit import with_classes
-from hessboost_jax._grower import leaf_values
-from hessboost_jax._grower.overshoot import stop_at_minimum
+from hessboost_jax._grower.leaf_values import Renewal, follows_sorted_split, leaf_totals, leaf_values
 from hessboost_jax._model import traversal
 from hessboost_jax._model.model import Model, Trees, check_single
 from hessboost_jax._model.predict import leaf_index
 from hessboost_jax._numerics import floats
 from hessboost_jax._numerics.pytrees import is_traced, off_mesh
 from hessboost_jax._objectives.resolve import check_labels, resolve_objective
-from hessboost_jax._objectives.smooth import flush, mul, weighted_quantiles
+from hessboost_jax._objectives.smooth import flush, mul
 from hessboost_jax._objectives.task import ResolvedObjective, row_weights, with_offset
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
@@ -139,32 +138,21 @@ def _round_values(
     margin = with_offset(head, head.by_row(sums), data)
     pair = [mul(flush(head.by_output(part)), weight[None]) for part in task.gradients(margin, data, hyper)]
     terms = jnp.concatenate([part.reshape(count, width, -1) for part in pair], 1).swapaxes(1, 2)
-    renewed = None
+    renewal = None
     if task.leaf_quantiles is not None:
         residuals = flush(data.y).reshape(data.num_rows, -1).T - head.by_output(margin)
-        renewed = weighted_quantiles(residuals, weight, jnp.broadcast_to(leaf, sums.shape), size, task.leaf_quantiles)
-        renewed = renewed.reshape(count, width, size).swapaxes(1, 2)
-
-    signs, limit = tuple(config.monotone_constraints or ()), leaf_values.step_limit(hyper)
-
-    def tree_values(tree: Trees, leaf: Array, terms: Array, values: Array | None) -> tuple[Array, Array, Array]:
-        """The leaves' totals, and their values without and with the monotone constraints."""
-        totals = leaf_values.leaf_totals(terms, leaf, size)
-        if values is None:
-            extra = jnp.where(leaf_values.after_sort(model, tree, hyper.max_cat_to_onehot), hyper.cat_l2, 0)
-            values = leaf_values.newton_steps(totals, flush(hyper.reg_lambda + extra)[:, None], hyper.reg_alpha)
-        free = jnp.clip(values, -limit, limit)
-        if not any(signs):
-            return totals, free, free
-        if task.leaf_quantiles is not None:
-            return totals, free, leaf_values.hold_quantiles(tree, signs, free, totals[:, 1:])
-        steps = functools.partial(leaf_values.newton_steps, reg_lambda=hyper.reg_lambda, reg_alpha=hyper.reg_alpha)
-        return totals, free, jnp.clip(values, *leaf_values.monotone_bounds(tree, signs, totals, steps, limit))
-
-    totals, free, values = jax.vmap(tree_values)(trees, leaf, terms, renewed)
-    if (link := task.log_link(hyper)) is None:
-        return values
-    return stop_at_minimum(link, hyper, _rate(model, hyper), trees, signs, totals, free, values, differentiable=True)
+        renewal = Renewal(residuals, task.leaf_quantiles, weight, leaf)
+    return leaf_values(
+        trees,
+        jax.vmap(lambda terms, leaf: leaf_totals(terms, leaf, size))(terms, leaf),
+        jax.vmap(lambda tree: follows_sorted_split(model, tree, hyper.max_cat_to_onehot))(trees),
+        hyper,
+        tuple(config.monotone_constraints or ()),
+        learning_rate=_rate(model, hyper),
+        renewal=renewal,
+        log_link=task.log_link(hyper),
+        differentiable=True,
+    )
 
 
 @functools.partial(jax.jit, static_argnums=4)

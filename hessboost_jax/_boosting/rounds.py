@@ -2,26 +2,21 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from hessboost_jax import portable
 from hessboost_jax._boosting import binned
 from hessboost_jax._boosting.sampling import round_seed, sample_rows
 from hessboost_jax._boosting.state import State
 from hessboost_jax._data.dataset import Dataset
-from hessboost_jax._grower.gain import leaf_value
 from hessboost_jax._grower.grower import GrownTree, TreeInputs, grow
-from hessboost_jax._grower.leaf_values import hold_quantiles, step_limit
-from hessboost_jax._grower.overshoot import stop_at_minimum
+from hessboost_jax._grower.leaf_values import Renewal, leaf_values
 from hessboost_jax._grower.plan import Plan, tree_params
 from hessboost_jax._grower.quantise import Precision, Quantised, quantise
 from hessboost_jax._grower.waves import BinnedRows
 from hessboost_jax._model.model import Trees
 from hessboost_jax._numerics import collectives, floats, hashing, keys
 from hessboost_jax._numerics.hashing import Stream
-from hessboost_jax._numerics.selection import weighted_quantiles
 from hessboost_jax._objectives.task import LogLink
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._sharding.part import is_weighted, total_rows
@@ -33,7 +28,7 @@ class Gradients(NamedTuple):
 
     Attributes:
         constant_hessian: Whether every Hessian is 1.
-        residuals: If given, each output's leaves are its level in `quantiles` of these.
+        residuals: If given, each output's leaves are renewed as its entry in `quantiles` of these.
         log_link: If given, the loss whose minimum no leaf's step may pass.
     """
 
@@ -46,7 +41,7 @@ class Gradients(NamedTuple):
 
 
 class Round(NamedTuple):
-    """A round's trees, their values [trees, leaves, values] before shrinking, and each row's leaves [trees, rows]."""
+    """A round's trees, their values [trees, leaves, values] before shrinkage, and each row's leaves [trees, rows]."""
 
     trees: Trees
     values: Array
@@ -75,6 +70,7 @@ def _tree_inputs(
     integers = quantise(grad, hess, count, draws, plan.precision, data.axis)
     powers = integers.powers
     if not plan.config.renew_leaves:
+        # The leaves are then summed from the rounded gradients, as the splits are.
         units = (integers.grad_unit, integers.hess_unit)
         grad, hess = (unit.value(integers.values[..., k]) for k, unit in enumerate(units))
         powers = jnp.broadcast_to(jnp.stack([unit.power for unit in units]) + 2, powers.shape)
@@ -82,25 +78,13 @@ def _tree_inputs(
     return TreeInputs(integers.values, active & integers.finite, grad, hess, powers, params), integers
 
 
-def _finish_tree(
-    plan: Plan, hyper: Hyper, grown: GrownTree, integers: Quantised, values: Array | None
-) -> tuple[Array, ...]:
-    """One tree's leaf values [leaves, values] without and with its monotone bounds, its gains and its leaf Hessians.
-
-    `values` replaces the Newton steps.
-    """
-    shape, (grad, hess) = grown.shape, grown.sums
+def _in_real_units(plan: Plan, grown: GrownTree, integers: Quantised) -> tuple[tuple[Array, Array], Array, Array]:
+    """One tree's monotone bounds [leaves, 1], gains and leaf Hessians. The grower works in units of its integers."""
+    tree, (_, hess) = grown.tree, grown.sums
     step = integers.grad_unit.over(integers.hess_unit)
-    if values is None:
-        penalty = portable.add(hyper.reg_lambda, jnp.where(shape.after_sort == 1, hyper.cat_l2, 0))
-        free = values = leaf_value(grad, hess, penalty[None], hyper.reg_alpha)
-        if plan.scorer.monotone:
-            values = jnp.clip(values, step.value(shape.low)[None], step.value(shape.high)[None])
-    else:
-        free = values
-    free, values = (jnp.clip(each, -step_limit(hyper), step_limit(hyper)) for each in (free, values))
-    gain = jnp.minimum(step.times(integers.grad_unit).value(shape.gain), floats.HUGE)
-    return free.T, values.T, gain, plan.scorer.weight(hess).reshape(-1)
+    bounds = step.value(tree.low)[:, None], step.value(tree.high)[:, None]
+    gain = jnp.minimum(step.times(integers.grad_unit).value(tree.gain), floats.HUGE)
+    return bounds, gain, plan.scorer.weight(hess).reshape(-1)
 
 
 def fit_round(
@@ -118,31 +102,29 @@ def fit_round(
     inputs, integers = over_members(lambda *own: _tree_inputs(plan, state, data, hyper, active, *own))(
         jnp.arange(count, dtype=jnp.int32), grad, hess
     )
-    levels = None if data.bins.levels is None else (data.bins.levels != keys.BEYOND).sum(1, jnp.int32)
-    grown = grow(plan, BinnedRows(data.words, columns, levels), inputs)
+    num_levels = None if data.bins.levels is None else (data.bins.levels != keys.BEYOND).sum(1, jnp.int32)
+    grown = grow(plan, BinnedRows(data.words, columns, num_levels), inputs)
 
-    renewed = None
-    if gradients.residuals is not None:
-        leaf = jnp.broadcast_to(grown.leaf, gradients.residuals.shape)
-        renewed = weighted_quantiles(
-            gradients.residuals, jnp.where(active, weight, 0), leaf, plan.leaves, gradients.quantiles, data.axis
-        )
-        renewed = renewed.reshape(count, plan.outputs, plan.leaves)
-    free, values, gain, hessian = over_members(lambda *own: _finish_tree(plan, hyper, *own))(grown, integers, renewed)
-    shape = grown.shape
+    bounds, gain, hessian = over_members(lambda *own: _in_real_units(plan, *own))(grown, integers)
+    tree = grown.tree
     trees = Trees(
-        **{name: getattr(shape, name) for name in ("feature", "left", "right", "leaf_rows", "num_leaves", "depth")},
-        **binned.split_terms(shape, model, data.bins, state.lookup),  # type: ignore[arg-type]
+        **{name: getattr(tree, name) for name in ("feature", "left", "right", "leaf_rows", "num_leaves", "depth")},
+        **binned.split_terms(tree, model, data.bins, state.lookup),  # type: ignore[arg-type]
         gain=floats.to_bits(gain),
         leaf_hessian=floats.to_bits(hessian),
     )
-    signs = tuple(plan.config.monotone_constraints or ())
-    if gradients.log_link is not None:
-        # DART's division by k + 1 is left out. The dropped trees come back with the other k parts, so a step that is
-        # held only after that division would overshoot together with them.
-        rate = jnp.float32(1) if state.config.boosting == "rf" else hyper.learning_rate
-        totals = grown.sums.reshape(count, -1, plan.leaves).swapaxes(1, 2)
-        values = stop_at_minimum(gradients.log_link, hyper, rate, trees, signs, totals, free, values)
-    if renewed is not None and plan.scorer.monotone:
-        values = jax.vmap(lambda tree, *own: hold_quantiles(tree, signs, *own))(trees, values, hessian[..., None])
+    renewal = None
+    if gradients.residuals is not None:
+        renewal = Renewal(gradients.residuals, gradients.quantiles, jnp.where(active, weight, 0), grown.leaf, data.axis)
+    values = leaf_values(
+        trees,
+        grown.sums.reshape(count, -1, plan.leaves).swapaxes(1, 2),
+        tree.after_sort == 1,
+        hyper,
+        tuple(plan.config.monotone_constraints or ()),
+        learning_rate=jnp.float32(1) if state.config.boosting == "rf" else hyper.learning_rate,
+        renewal=renewal,
+        log_link=gradients.log_link,
+        bounds=bounds,
+    )
     return Round(trees, values, grown.leaf, integers)

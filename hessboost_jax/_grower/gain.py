@@ -1,6 +1,6 @@
-"""What a split gains, and what a leaf is worth.
+"""The gain of a split.
 
-With T the sum of gradients moved towards zero by the L1 penalty, a leaf's value is -T / (H + l) and a split gains
+With T the sum of gradients after the soft threshold of the L1 penalty, a leaf is -T / (H + l) and a split gains
 TL**2 / (HL + l) + TR**2 / (HR + l) - T**2 / (H + l). Written so, it cancels in float32 when a node's mean gradient is
 far from zero. The equal form here takes the difference of the two means first. With a = HL + l, b = HR + l, s = a + b
 and D = TL + TR - T, the gain is
@@ -48,27 +48,22 @@ def _clip(x: Array, low: Array, high: Array) -> Array:
     return jnp.where(x < low, low, jnp.where(x > high, high, x))
 
 
-def leaf_value(grad: Array, hess: Array, reg_lambda: Array, reg_alpha: Array) -> Array:
-    """-T / (H + l), or 0 if that has no meaning. It is differentiable."""
-    curvature = portable.add(hess, reg_lambda)
-    defined = curvature > 0
-    value = portable.div(_clip(grad, -reg_alpha, reg_alpha) - grad, jnp.where(defined, curvature, 1))
-    return jnp.where(defined, value, 0)
-
-
 def _gain(
     left: Pair, right: Pair, total: Pair, constraints: SplitConstraints, extra_lambda: Array | None
 ) -> tuple[Array, Array, Array]:
     """One output's gain, and its two leaf values."""
-    cut_left, cut_right, cut = (
+    # The soft threshold takes this much off each sum of gradients.
+    l1_left, l1_right, l1_total = (
         _clip(grad, -constraints.reg_alpha, constraints.reg_alpha) for grad, _ in (left, right, total)
     )
-    whole, excess = flush(total[0] - cut), cut - (cut_left + cut_right)
+    # These are T and D.
+    whole, excess = flush(total[0] - l1_total), l1_total - (l1_left + l1_right)
     penalty = constraints.reg_lambda if extra_lambda is None else flush(constraints.reg_lambda + extra_lambda)
+    # a and b enter as shares of s, so that a product of three Hessians cannot overflow.
     per_size = div(1, total[1] + mul(penalty, 2))
     share_left, share_right = (mul(hess + penalty, per_size) for _, hess in (left, right))
     per_shares = div(1, mul(share_left, share_right))
-    pull_left, pull_right = mul(left[0] - cut_left, share_right), mul(right[0] - cut_right, share_left)
+    pull_left, pull_right = mul(left[0] - l1_left, share_right), mul(right[0] - l1_right, share_left)
     gap = pull_left - pull_right
     parent = -div(whole, total[1] + constraints.reg_lambda)
     # A split that is penalised more than its parent also pays the difference.
@@ -77,6 +72,7 @@ def _gain(
     gain = mul(mul(gap, per_size), mul(gap, per_shares)) + mul(rest, per_size)
 
     def bounded(value: Array, curvature: Array) -> tuple[Array, Array]:
+        """The value within the monotone bounds, and the gain that this costs."""
         held = _clip(value, constraints.low, constraints.high)
         return held, mul(mul(held - value, curvature), held - value)
 
@@ -84,6 +80,7 @@ def _gain(
     value_left, loss_left = bounded(mul(pull_left, to_value), left[1] + penalty)
     value_right, loss_right = bounded(mul(pull_right, to_value), right[1] + penalty)
     gain += bounded(parent, total[1] + constraints.reg_lambda)[1] - (loss_left + loss_right)
+    # Two leaves at the same bound are no split, whatever rounding leaves of the gain.
     both_held = (value_left == value_right) & (loss_left + loss_right > 0)
     return jnp.where(both_held, np.float32(0), gain), value_left, value_right
 

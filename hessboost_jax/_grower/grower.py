@@ -70,7 +70,7 @@ class BinnedTree(NamedTuple):
 class GrownTree(NamedTuple):
     """A tree, each row's leaf, and float32[2, outputs, leaves]: the sums of the unrounded gradients and Hessians."""
 
-    shape: BinnedTree
+    tree: BinnedTree
     leaf: Array
     sums: Array
 
@@ -137,6 +137,7 @@ def grow_with(plan: Plan, backend: backends.Backend, binned: BinnedRows, inputs:
     parts = backend.leaf_sums(leaf, inputs.grad, inputs.hess, factors, _digits, plan.leaves)
     digits = sums.join([parts[..., digit, :] for digit in range(3)], axis=2)
     if plan.axis is not None:
+        # Each device's digits are in range, but their sums are not, so the carries are taken again.
         lead, *rest = psum(jnp.stack(digits), plan.axis)
         carry, *rest = sums.join([digit[..., None] for digit in rest])
         digits = [lead + carry, *rest]
@@ -146,6 +147,8 @@ def grow_with(plan: Plan, backend: backends.Backend, binned: BinnedRows, inputs:
 
 @dataclasses.dataclass(frozen=True)
 class _Grow:
+    """`grow` once the platform is known. It is a dataclass so that equal plans share a compiled program."""
+
     plan: Plan
 
     def __call__(self, target: Target, binned: BinnedRows, inputs: TreeInputs) -> GrownTree:
@@ -181,7 +184,7 @@ def grow(plan: Plan, binned: BinnedRows, inputs: TreeInputs) -> GrownTree:
         return jax.ShapeDtypeStruct(shape, dtype)
 
     size = plan.leaves
-    shape = {name: array(size - 1) for name in ("feature", "cut", "left", "right")} | {
+    fields = {name: array(size - 1) for name in ("feature", "cut", "left", "right")} | {
         "gain": array(size - 1, dtype=jnp.float32),
         "categories": array(size - 1, plan.category_words) if plan.category_words else None,
         "leaf_rows": array(size),
@@ -191,5 +194,5 @@ def grow(plan: Plan, binned: BinnedRows, inputs: TreeInputs) -> GrownTree:
         "num_leaves": array(),
         "depth": array(),
     }
-    result = GrownTree(BinnedTree(**shape), array(len(binned.words)), array(2, plan.outputs, size, dtype=jnp.float32))  # type: ignore[arg-type]
+    result = GrownTree(BinnedTree(**fields), array(len(binned.words)), array(2, plan.outputs, size, dtype=jnp.float32))  # type: ignore[arg-type]
     return call_members(_Grow(plan), binned, inputs, result)

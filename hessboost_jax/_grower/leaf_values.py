@@ -1,23 +1,173 @@
-"""The leaf values of one given tree, from each row's leaf, as differentiable functions."""
+"""The value of a leaf: the one rule of training and of `refit`. It is differentiable.
+
+1. The Newton step -T / (H + l). H is the leaf's sum of Hessians, T its sum of gradients after the L1 soft threshold,
+   and l is `reg_lambda`, plus `cat_l2` below a split of sorted categories. The L1 and quantile objectives renew the
+   leaf instead: it takes a quantile of its rows' residuals.
+2. `max_delta_step` limits its magnitude.
+3. Monotone constraints bound it (`leaf_bounds`).
+4. Under a log link, it stops at the minimum of the leaf's loss (`overshoot`).
+
+Shrinkage comes after that, from the caller. *Totals* are float32[..., 2 * values]: sums of gradients, then of Hessians.
+"""
 
 import functools
-from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from hessboost_jax._grower.leaf_bounds import child_places, monotone_bounds
+from hessboost_jax._grower.overshoot import LogLinkStop
 from hessboost_jax._model.model import Model, Trees
 from hessboost_jax._numerics import floats, keys, sums
-from hessboost_jax._objectives.smooth import div, flush, mul
+from hessboost_jax._numerics.collectives import Axis
+from hessboost_jax._objectives.smooth import div, flush, mul, weighted_quantiles
+from hessboost_jax._objectives.task import LogLink
 from hessboost_jax._settings.hyper import Hyper
 from pallas_kernels.runtime.metal import set_at
 
 
+class Renewal(NamedTuple):
+    """The rows whose weighted quantiles replace the Newton steps.
+
+    Attributes:
+        residuals: float32[outputs, rows], the labels minus the margins.
+        quantiles: The quantile that each output takes.
+        weight: float32[rows]; 0 in rows that take no part.
+        leaf: int32[trees, rows].
+    """
+
+    residuals: Array
+    quantiles: tuple[float, ...]
+    weight: Array
+    leaf: Array
+    axis: Axis = None
+
+
+def leaf_values(
+    trees: Trees,
+    totals: Array,
+    after_sort: Array,
+    hyper: Hyper,
+    signs: tuple[int, ...],
+    *,
+    learning_rate: Array,
+    renewal: Renewal | None,
+    log_link: LogLink | None,
+    bounds: tuple[Array, Array] | None = None,
+    differentiable: bool = False,
+) -> Array:
+    """float32[trees, leaves, values]: the leaves of one round, before shrinkage.
+
+    Args:
+        trees: The round's splits.
+        totals: [trees, leaves, 2 * values].
+        after_sort: bool[trees, leaves], whether the split above each leaf is one of sorted categories.
+        hyper: From `on_device`.
+        signs: The monotone constraints.
+        learning_rate: The factor that the values will get. Only the log link's stop reads it.
+        renewal: Given if the objective's leaves are quantiles.
+        log_link: Given if the objective has one.
+        bounds: The least and the greatest Newton step of each leaf, [trees, leaves, 1], if the grower has found them.
+            That saves two scans over the splits.
+        differentiable: Whether reverse-mode derivatives must work, which costs time with a log link and constraints.
+    """
+    limit = _step_limit(hyper)
+    if renewal is None:
+        penalty = flush(hyper.reg_lambda + jnp.where(after_sort, hyper.cat_l2, 0))
+        steps = newton_steps(totals, penalty[..., None], hyper.reg_alpha)
+    else:
+        steps = _renewed(renewal, *after_sort.shape)
+    unbounded = jnp.clip(steps, -limit, limit)
+
+    if not any(signs):
+        values = unbounded
+    elif renewal is not None:
+        values = _bound_quantiles(trees, signs, unbounded, hess=totals[..., 1:])
+    elif bounds is not None:
+        values = jnp.clip(jnp.clip(steps, *bounds), -limit, limit)
+    else:
+        node_values = functools.partial(newton_steps, reg_lambda=hyper.reg_lambda, reg_alpha=hyper.reg_alpha)
+        # These bounds hold the limit already. A second clip at the same value would halve the derivative.
+        values = jnp.clip(steps, *monotone_bounds(trees, signs, totals, node_values, limit))
+
+    if log_link is None:
+        return values
+    stop = LogLinkStop(log_link, learning_rate)
+    return _stop_at_minimum(stop, hyper, trees, signs, totals, unbounded, values, differentiable)
+
+
+def newton_steps(totals: Array, reg_lambda: Array, reg_alpha: Array) -> Array:
+    """-T / (H + l), or 0 where there is no curvature."""
+    grad, hess = jnp.split(totals, 2, -1)
+    # The soft threshold, negated. Written as a clip, it would have no slope in an empty leaf without an L1 penalty.
+    pull = jnp.where(jnp.abs(grad) < reg_alpha, 0, mul(jnp.sign(grad), reg_alpha) - grad)
+    curvature = flush(hess + reg_lambda)
+    # The inner select keeps a division by 0 out of the derivative.
+    return jnp.where(curvature <= 0, 0, div(pull, jnp.where(curvature <= 0, 1, curvature)))
+
+
+def _step_limit(hyper: Hyper) -> Array:
+    """The largest magnitude of a leaf before shrinkage."""
+    return jnp.where(hyper.max_delta_step > 0, hyper.max_delta_step, np.float32("inf"))
+
+
+def _renewed(renewal: Renewal, trees: int, leaves: int) -> Array:
+    leaf = jnp.broadcast_to(renewal.leaf, renewal.residuals.shape)
+    by_output = weighted_quantiles(renewal.residuals, renewal.weight, leaf, leaves, renewal.quantiles, renewal.axis)
+    return by_output.reshape(trees, -1, leaves).swapaxes(1, 2)
+
+
+def _bound_quantiles(trees: Trees, signs: tuple[int, ...], values: Array, hess: Array) -> Array:
+    """Renewed leaves made monotone. The grower's bounds are in units of the gradient, and would not do.
+
+    A side's value is here the mean of its leaves by their Hessians, which is the Newton step of these totals.
+    """
+    totals, zero = jnp.concatenate([-mul(values, hess), hess], -1), jnp.float32(0)
+    means = functools.partial(newton_steps, reg_lambda=zero, reg_alpha=zero)
+    return jnp.clip(values, *monotone_bounds(trees, signs, totals, means, jnp.float32("inf")))
+
+
+def _stop_at_minimum(
+    stop: LogLinkStop,
+    hyper: Hyper,
+    trees: Trees,
+    signs: tuple[int, ...],
+    totals: Array,
+    unbounded: Array,
+    values: Array,
+    differentiable: bool,
+) -> Array:
+    """`values`, with those that overshoot cut short. Monotone bounds come first: they can keep a leaf from its minimum.
+
+    `unbounded` are the values before those bounds.
+    """
+    minimum = stop.minimum(totals)
+    stopped = stop.cut_short(unbounded, minimum)
+    if not any(signs):
+        return stopped
+
+    def node_values(totals: Array) -> Array:
+        return stop.cut_short(newton_steps(totals, hyper.reg_lambda, hyper.reg_alpha), stop.minimum(totals))
+
+    # Bounds that lie between overshooting steps overshoot too, so such a tree gets new ones.
+    overshoots = (stop.overshoots(unbounded, minimum) & stop.overshoots(values, minimum)).any((1, 2), keepdims=True)
+
+    def mended() -> Array:
+        bounds = monotone_bounds(trees, signs, totals, node_values, _step_limit(hyper))
+        return jnp.where(overshoots, jnp.clip(stopped, *bounds), values)
+
+    if differentiable:
+        return mended()
+    # Most rounds can skip the scans over the splits. A loop that runs at most once does so under vmap and on Metal too.
+    return lax.while_loop(lambda carry: carry[0], lambda _: (jnp.bool_(False), mended()), (overshoots.any(), values))[1]
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def leaf_totals(x: Array, leaf: Array, leaves: int) -> Array:
-    """float32[leaves, columns]: the sums of x[rows, columns] by leaf, in fixed point, so in no particular order."""
+    """float32[leaves, columns]: the sums of x[rows, columns] by leaf. In fixed point, so they are deterministic."""
     top, blocks = floats.exponent(x).max(0), -(-len(x) // sums.BLOCK_ROWS)
     digits = jnp.stack(sums.digits(floats.scale(x, 15 - top[None]), 3), -1)
     cell = jnp.arange(len(x), dtype=jnp.int32) // sums.BLOCK_ROWS * leaves + leaf
@@ -31,77 +181,11 @@ def _(leaves: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]) 
     return leaf_totals(*primals, leaves), jax.ops.segment_sum(tangents[0], primals[1], leaves)
 
 
-def newton_steps(totals: Array, reg_lambda: Array, reg_alpha: Array) -> Array:
-    """`gain.leaf_value` for totals [nodes, 2 * values], gradients first. It has a slope in an empty leaf too."""
-    grad, hess = jnp.split(totals, 2, -1)
-    pull = jnp.where(jnp.abs(grad) < reg_alpha, 0, mul(jnp.sign(grad), reg_alpha) - grad)
-    curvature = flush(hess + reg_lambda)
-    return jnp.where(curvature <= 0, 0, div(pull, jnp.where(curvature <= 0, 1, curvature)))
-
-
-def step_limit(hyper: Hyper) -> Array:
-    """The largest magnitude of a leaf before the learning rate."""
-    return jnp.where(hyper.max_delta_step > 0, hyper.max_delta_step, np.float32("inf"))
-
-
-def _put(table: Array, place: Array, values: Array) -> Array:
-    return set_at(table, values, place)
-
-
-def _children(tree: Trees) -> Array:
-    """int32[splits, 2], as places in a table of the leaves and then the splits. Unused splits point past its end."""
-    splits, child = len(tree.left), jnp.stack([tree.left, tree.right], 1)
-    place = jnp.where(child < 0, ~child, splits + 1 + child)
-    return jnp.where(jnp.arange(splits, dtype=jnp.int32)[:, None] < tree.num_leaves - 1, place, 2 * splits + 1)
-
-
-def after_sort(model: Model, tree: Trees, max_cat_to_onehot: Array) -> Array:
-    """bool[leaves]: whether the split above each leaf is one of sorted categories."""
+def follows_sorted_split(model: Model, tree: Trees, max_cat_to_onehot: Array) -> Array:
+    """`after_sort` for one tree of a model, which does not store it."""
     leaves = jnp.zeros(len(tree.left) + 1, bool)
     if model.levels is None:
         return leaves
     counts = (model.levels != keys.BEYOND).sum(1, jnp.int32)
-    levels = jnp.zeros(model.num_features, jnp.int32).at[np.array(model.schema.categorical)].set(counts)
-    is_sorted = (levels[tree.feature] > max_cat_to_onehot)[:, None]
-    return _put(leaves, _children(tree), is_sorted)
-
-
-def monotone_bounds(
-    tree: Trees, signs: tuple[int, ...], totals: Array, node_values: Callable[[Array], Array], limit: Array
-) -> tuple[Array, Array]:
-    """The least and the greatest value of each leaf, float32[leaves, 1], by the grower's rule.
-
-    The mean of the two sides' values at a split in a monotone feature bounds every leaf below it. The root's bounds
-    are plus and minus `limit`. `node_values` maps totals to values, as `newton_steps` does.
-    """
-    children, leaves = _children(tree), len(totals)
-    places = leaves + jnp.arange(leaves - 1, dtype=jnp.int32)
-
-    def add_up(table: Array, split: tuple[Array, Array]) -> tuple[Array, None]:
-        place, (left, right) = split
-        return _put(table, place, flush(table[left] + table[right])), None
-
-    table = lax.scan(add_up, jnp.pad(totals, ((0, leaves), (0, 0))), (places, children), reverse=True)[0]
-    steps = node_values(table)[:, 0]
-
-    def hand_down(bounds: Array, split: tuple[Array, Array, Array]) -> tuple[Array, None]:
-        place, sides, sign = split
-        low, high = bounds[place]
-        left, right = jnp.clip(steps[sides], low, high)
-        middle, upper = jnp.clip(mul(left + right, 0.5), low, high), jnp.stack([sign < 0, sign > 0])
-        own = jnp.stack([jnp.where(upper, middle, low), jnp.where(upper[::-1], middle, high)], 1)
-        return _put(bounds, sides, own), None
-
-    free = jnp.broadcast_to(jnp.stack([-limit, limit]), (2 * leaves, 2))
-    bounds = lax.scan(hand_down, free, (places, children, jnp.asarray(signs, jnp.int32)[tree.feature]))[0]
-    return bounds[:leaves, :1], bounds[:leaves, 1:]
-
-
-def hold_quantiles(tree: Trees, signs: tuple[int, ...], values: Array, weight: Array) -> Array:
-    """Quantile leaves [leaves, 1] made monotone. The grower's bounds are in units of the gradient, and would not do.
-
-    A side's value is here the mean of its leaves, by their `weight`.
-    """
-    totals, zero = jnp.concatenate([-mul(values, weight), weight], 1), jnp.float32(0)
-    means = functools.partial(newton_steps, reg_lambda=zero, reg_alpha=zero)
-    return jnp.clip(values, *monotone_bounds(tree, signs, totals, means, jnp.float32("inf")))
+    num_levels = jnp.zeros(model.num_features, jnp.int32).at[np.array(model.schema.categorical)].set(counts)
+    return set_at(leaves, (num_levels[tree.feature] > max_cat_to_onehot)[:, None], child_places(tree))
