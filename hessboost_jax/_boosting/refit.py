@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from hessboost_jax._boosting import schedules
+from hessboost_jax._boosting.modes import mode_of
 from hessboost_jax._boosting.start import check_signs, refuse_other_model
 from hessboost_jax._boosting.status import data_faults, unusable_rows
 from hessboost_jax._data import row_arrays
@@ -66,11 +67,7 @@ def refit(
     check_single(model)
     checks.instance("config", config, Config)
     checks.instance("hyper", hyper, Hyper)
-    if config.boosting == "dart":
-        raise ValueError(
-            "refit cannot go with boosting='dart', as a model does not record which trees each round dropped. With "
-            "boosting='gbdt' it fits the same splits by plain boosting."
-        )
+    mode_of(config).check_supports("refit")
     check_signs(config, model.schema, "model")
     model, x = off_mesh(model), off_mesh(check_features(model.schema, X))
     # The objectives read only the labels' side of a data set, so this one has no bins.
@@ -119,10 +116,6 @@ def _without_junk(model: Model, task: ResolvedObjective, data: Dataset, hyper: H
     return dataclasses.replace(data, y=y, offset=offset, weight=jnp.where(kept, data.weight, 0))  # type: ignore[type-var]
 
 
-def _rate(model: Model, hyper: Hyper) -> Array:
-    return jnp.float32(1) if model.averaged else hyper.learning_rate
-
-
 def _round_values(
     model: Model,
     config: Config,
@@ -148,7 +141,7 @@ def _round_values(
         jax.vmap(lambda tree: follows_sorted_split(model, tree, hyper.max_cat_to_onehot))(trees),
         hyper,
         tuple(config.monotone_constraints or ()),
-        learning_rate=_rate(model, hyper),
+        learning_rate=mode_of(config).learning_rate(hyper),
         renewal=renewal,
         log_link=task.log_link(hyper),
         differentiable=True,
@@ -185,7 +178,7 @@ def _refit(
         used, last = number < model.num_rounds, jnp.maximum(model.num_rounds - 1, 0)
         now, in_range = _settings(schedules.at_turn(hyper, tables, jnp.minimum(number, last)))
         leaf = round_leaves(trees, reader) if reached is None else reached[number]
-        rate = _rate(model, now)
+        rate = mode_of(config).learning_rate(now)
         real = jnp.arange(model.leaves.shape[2], dtype=jnp.int32)[None, :, None] < trees.num_leaves[:, None, None]
         values = jnp.where(real, mul(_round_values(model, config, task, data, now, trees, leaf, sums), rate), 0)
         if not model.averaged:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from hessboost_jax._boosting import binned
+from hessboost_jax._boosting.modes import mode_of
 from hessboost_jax._boosting.sampling import round_seed, sample_rows
 from hessboost_jax._boosting.state import State
 from hessboost_jax._data.dataset import Dataset
@@ -122,7 +123,7 @@ def fit_round(
         tree.after_sort == 1,
         hyper,
         tuple(plan.config.monotone_constraints or ()),
-        learning_rate=jnp.float32(1) if state.config.boosting == "rf" else hyper.learning_rate,
+        learning_rate=mode_of(state.config).learning_rate(hyper),
         renewal=renewal,
         log_link=gradients.log_link,
         bounds=bounds,

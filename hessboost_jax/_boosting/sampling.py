@@ -1,4 +1,4 @@
-"""Which rows take part in a round, and which earlier rounds DART drops."""
+"""Which rows take part in a round: bagging and GOSS."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +7,6 @@ from jax import Array, lax
 from hessboost_jax import portable
 from hessboost_jax._boosting.state import State
 from hessboost_jax._data.dataset import Dataset
-from hessboost_jax._model.traversal import rounds_between
 from hessboost_jax._numerics import collectives, floats, hashing, keys
 from hessboost_jax._numerics.hashing import Stream
 from hessboost_jax._numerics.selection import select_keys
@@ -26,12 +25,14 @@ def sample_rows(state: State, data: Dataset, hyper: Hyper, grad: Array, hess: Ar
     if state.config.sampling == "goss":
         return _goss(state, data, hyper, counted, portable.sum(jnp.abs(floats.mul(grad, hess)), 0))
     ids = query_ids(data) if state.config.sampling == "query" and data.queries is not None else data.row_ids
+    # A bag lasts for `subsample_freq` rounds because they share a seed, so none is stored.
     seed = round_seed(state, Stream.ROWS, lax.div(state.round, jnp.maximum(hyper.subsample_freq, 1)))
     return counted & (hashing.uniform(hashing.draw(seed, ids)) < hyper.subsample), None
 
 
 def _goss(state: State, data: Dataset, hyper: Hyper, counted: Array, size: Array) -> tuple[Array, Array]:
     """Keeps the largest rows and a draw of the rest. As in LightGBM, the first 1 / learning_rate rounds keep all."""
+    # Keys order as floats do, so the complement puts the largest first. NaN is kept, so that the round reports it.
     rank = ~keys.to_keys(jnp.where(size == size, size, np.float32("inf")))
     count = collectives.psum(counted.sum(dtype=jnp.int32), data.axis)
     wanted = jnp.maximum(floats.mul(count, hyper.top_rate).astype(jnp.int32), 1)
@@ -40,14 +41,3 @@ def _goss(state: State, data: Dataset, hyper: Hyper, counted: Array, size: Array
     chance = jnp.minimum(floats.div(hyper.other_rate, np.float32(1) - hyper.top_rate), 1)
     drawn = hashing.uniform(hashing.draw(round_seed(state, Stream.ROWS), data.row_ids)) < chance
     return counted & (kept | drawn), jnp.where(kept, 1, floats.div(1, chance))
-
-
-def drop_rounds(state: State, hyper: Hyper) -> Array:
-    """bool[max_rounds]: the rounds that DART leaves out of this round's margins. All have the same chance."""
-    model, seed = state.model, round_seed(state, Stream.DROP)
-    candidates = rounds_between(model, state.first_walkable, model.max_rounds)
-    limit = jnp.where(hyper.max_drop > 0, hyper.max_drop, model.max_rounds)
-    chance = jnp.minimum(hyper.drop_rate, floats.div(limit, jnp.maximum(state.round - state.first_walkable, 1)))
-    draws = hashing.uniform(hashing.draw(seed, jnp.arange(model.max_rounds + 1, dtype=jnp.int32)))
-    dropped = candidates & (draws[1:] < chance) & (draws[0] >= hyper.skip_drop)
-    return dropped & (jnp.cumsum(dropped, dtype=jnp.int32) <= limit)

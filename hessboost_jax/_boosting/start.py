@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from hessboost_jax._boosting import binned, checksums, data_parallel
+from hessboost_jax._boosting.modes import mode_of
 from hessboost_jax._boosting.state import UNWATCHED, Best, State, check
 from hessboost_jax._boosting.status import MESSAGES, Fault, data_faults, flag, refuse_derivatives
 from hessboost_jax._data.dataset import Dataset
@@ -129,7 +130,7 @@ def refuse_other_model(model: Model, config: Config, head: OutputSpec, max_round
         )
     if (model.leaves.shape[1], model.leaves.shape[3]) != _round_shape(config, head):
         raise ValueError(f"model was trained with vector_leaves={not config.vector_leaves}; set the same in config.")
-    if model.averaged != (config.boosting == "rf"):
+    if model.averaged != mode_of(config).averaged:
         raise ValueError(
             f"model {'is' if model.averaged else 'is not'} a random forest, so boosting={config.boosting!r} cannot go "
             "on from it."
@@ -139,13 +140,14 @@ def refuse_other_model(model: Model, config: Config, head: OutputSpec, max_round
 
 
 def _new_state(
-    seed: Array, config: Config, data: Dataset, model: Model, sums: Array, status: Array, **rest: Any
+    seed: Array, config: Config, data: Dataset, model: Model, sums: Array, status: Array, origin: Array, **rest: Any
 ) -> State:
     state = State(
         model=model,
         status=status,
         stopped=jnp.asarray(False),
         sums=sums,
+        origin=origin if mode_of(config).rescales else None,
         seed=seed,
         fingerprint=data.fingerprint,
         checksums=checksums.of_run(model, data),
@@ -171,10 +173,9 @@ def _begin(seed: Array, config: Config, data: Dataset, max_rounds: int) -> State
     trees, values = _round_shape(config, task.head)
     shape = (max_rounds, trees, config.leaf_limit, values)
     base = jnp.where(finite, base, 0)
-    model = empty_model(data.bins.schema, task.head, base, data.bins.levels, shape, config.boosting == "rf")
+    model = empty_model(data.bins.schema, task.head, base, data.bins.levels, shape, mode_of(config).averaged)
     sums = traversal.start_sums(model, data.num_rows)
-    origin = sums if config.boosting == "dart" else None
-    return _new_state(seed, config, data, model, sums, status, first_walkable=jnp.int32(0), origin=origin, lookup=None)
+    return _new_state(seed, config, data, model, sums, status, first_walkable=jnp.int32(0), origin=sums, lookup=None)
 
 
 def _with_room(model: Model, rounds: int, leaves: int) -> Model:
@@ -204,15 +205,16 @@ def _warm_start(
     began_from = _hash(model)
     first = jnp.where(binned.is_walkable(model, data.bins, lookup), 0, model.num_rounds)
     origin = binned.origin_sums(model, first, margin, data.num_rows)
-    if margin is not None and config.boosting == "gbdt":
+    mode = mode_of(config)
+    # A mean has lost the bits of its sum, and sums that will be taken again must begin as they will be then.
+    if margin is not None and not (mode.averaged or mode.rescales):
         sums = floats.flush(model.head.by_output(margin))
     else:
         rounds = traversal.rounds_between(model, first, max_rounds)
         sums = binned.add_marked(model, binned.read_bins(data, lookup), origin, rounds)
     status |= flag(Fault.NO_MARGIN, (first > 0) & (margin is None))
     status |= flag(Fault.LEVELS_FULL, lacks_levels(lookup, data.bins))
-    kept = origin if config.boosting == "dart" else None
-    state = _new_state(seed, config, data, model, sums, status, first_walkable=first, origin=kept, lookup=lookup)
+    state = _new_state(seed, config, data, model, sums, status, first_walkable=first, origin=origin, lookup=lookup)
     return state.replace(began_from=began_from)
 
 

@@ -7,15 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hessboost_jax._boosting import binned, checksums, data_parallel, status
+from hessboost_jax._boosting import checksums, data_parallel, status
+from hessboost_jax._boosting.modes import mode_of
 from hessboost_jax._boosting.rounds import Gradients, fit_round
-from hessboost_jax._boosting.sampling import drop_rounds
 from hessboost_jax._boosting.start import check_data, check_margin
 from hessboost_jax._boosting.state import UNWATCHED, State
 from hessboost_jax._boosting.status import Fault, flag
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._data.schema import narrow, numeric_array
-from hessboost_jax._model import traversal
 from hessboost_jax._model.model import Model
 from hessboost_jax._numerics import floats
 from hessboost_jax._numerics.pytrees import pytree
@@ -71,11 +70,7 @@ def update(state: State, data: Dataset, hyper: Hyper, grad: Any, hess: Any) -> t
         hess: The same. A negative one counts by its magnitude, and a zero by that of the gradient.
     """
     check_step(state, data, hyper)
-    if state.config.boosting == "dart":
-        raise ValueError(
-            "update cannot go with boosting='dart', which takes gradients after dropping trees. Use train_step with "
-            "Config(objective=Objective(gradients=...))."
-        )
+    mode_of(state.config).check_supports("update")
     pair, shape = [], state.model.head.shape(given_rows(data, (grad, hess)))
     for name, value in (("grad", grad), ("hess", hess)):
         pair.append(narrow(numeric_array(name, value)))
@@ -185,12 +180,7 @@ def boost(
     `columns` is the result of `Packing.by_column`, which pays only if several rounds share it.
     """
     state, hyper, enabled = _prepare(state, hyper, wanted)
-    model, sums, dropped = state.model, state.sums, None
-    if state.config.boosting == "rf":
-        sums = jnp.broadcast_to(floats.from_bits(model.base)[:, None], sums.shape)
-    elif state.config.boosting == "dart":
-        dropped = drop_rounds(state, hyper) & enabled
-        sums = -binned.add_marked(model, binned.read_bins(data, state.lookup), -sums, dropped)
+    sums, dropped = mode_of(state.config).gradient_sums(state, data, hyper, enabled)
     sums, data = status.refuse_derivatives((sums, data))
     margin = with_offset(task.head, task.head.by_row(sums), data)
     grad, hess = map(task.head.by_output, task.gradients(margin, data, hyper))
@@ -201,8 +191,8 @@ def boost(
     return _add_round(state, data, hyper, gradients, enabled, dropped, columns)
 
 
-def _write(model: Model, entries: Any, taken: Array) -> Model:
-    """Puts (trees, leaves, rate) in the next round of the buffer if `taken`. Other rounds are not touched."""
+def _write(model: Model, entries: Any, added: Array) -> Model:
+    """Puts (trees, leaves, rate) in the next round of the buffer if `added`. Other rounds are not touched."""
     put = functools.partial(lax.dynamic_update_index_in_dim, axis=0)
 
     def write(buffer: Array, entry: Array) -> Array:
@@ -211,10 +201,10 @@ def _write(model: Model, entries: Any, taken: Array) -> Model:
         )
         old = lax.dynamic_index_in_dim(buffer, model.num_rounds)
         # Under vmap this is a scatter behind the leading axis.
-        return metal_safe(put, buffer, jnp.where(taken, entry, old), model.num_rounds)
+        return metal_safe(put, buffer, jnp.where(added, entry, old), model.num_rounds)
 
     trees, values, rates = jax.tree.map(write, (model.trees, model.leaves, model.rates), entries)
-    return model.replace(trees=trees, leaves=values, rates=rates, num_rounds=model.num_rounds + taken.astype(jnp.int32))
+    return model.replace(trees=trees, leaves=values, rates=rates, num_rounds=model.num_rounds + added.astype(jnp.int32))
 
 
 def _add_round(
@@ -228,23 +218,20 @@ def _add_round(
 ) -> tuple[State, Info]:
     grad, hess, data = status.refuse_derivatives((gradients.grad, gradients.hess, data))
     new = fit_round(state, data, hyper, gradients._replace(grad=grad, hess=hess), enabled, columns)
-    rate = jnp.float32(1) if state.config.boosting == "rf" else hyper.learning_rate
-    if dropped is not None:
-        rate = floats.div(rate, dropped.sum(dtype=jnp.int32) + 1)
+    mode = mode_of(state.config)
+    rate = mode.shrinkage(hyper, dropped)
     values = floats.mul(new.values, rate)
     finite = new.integers.finite.all() & jnp.isfinite(values).all()
-    taken, number = enabled & finite, state.round
-    model = _write(state.model, (new.trees, values, floats.to_bits(rate)), taken)
-    sums = jnp.where(taken, state.sums + gather_leaves(values, new.leaf), state.sums)
-    if dropped is not None:
-        model, sums = _shrink_dropped(state, data, model, sums, dropped & taken)
+    added, number = enabled & finite, state.round
+    model = _write(state.model, (new.trees, values, floats.to_bits(rate)), added)
+    sums = jnp.where(added, state.sums + gather_leaves(values, new.leaf), state.sums)
     state = record_status(state, flag(Fault.NOT_FINITE, enabled & ~finite)).replace(
         model=model,
         sums=sums,
-        stopped=state.stopped & ~taken,
-        best=state.best.replace(rounds=jnp.where(taken, UNWATCHED, state.best.rounds)),
+        stopped=state.stopped & ~added,
+        best=state.best.replace(rounds=jnp.where(added, UNWATCHED, state.best.rounds)),
     )
-    integers = new.integers
+    state, integers = mode.normalise(state, data, dropped, added), new.integers
     grain = 2.0**-23 if state.config.precision == "exact" else 1.0
     return state, Info(
         round=number,
@@ -256,17 +243,3 @@ def _add_round(
         coarseness=integers.coarseness.max(),
         exact=integers.exact.all(),
     )
-
-
-def _shrink_dropped(state: State, data: Dataset, model: Model, sums: Array, dropped: Array) -> tuple[Model, Array]:
-    """DART's rescaling of k dropped rounds by k / (k + 1). The sums are then taken again, as `predict` takes them."""
-    assert state.origin is not None
-    count = dropped.sum(dtype=jnp.int32)
-    factor = jnp.where(dropped, floats.div(count, count + 1), 1)
-    model = model.replace(
-        leaves=floats.mul(model.leaves, factor[:, None, None, None]),
-        rates=floats.to_bits(floats.mul(floats.from_bits(model.rates), factor)),
-    )
-    rounds = traversal.rounds_between(model, state.first_walkable, model.max_rounds) & (count > 0)
-    start = jnp.where(count > 0, state.origin, sums)
-    return model, binned.add_marked(model, binned.read_bins(data, state.lookup), start, rounds)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from hessboost_jax._boosting import binned, checksums, data_parallel
+from hessboost_jax._boosting.modes import mode_of
 from hessboost_jax._boosting.start import check_data
 from hessboost_jax._boosting.state import UNWATCHED, Best, State
 from hessboost_jax._boosting.status import MESSAGES, Fault, data_faults, flag
@@ -34,8 +35,8 @@ def check_valid(state: State, data: Dataset, valid: Any, metrics: Any, patience:
     for name, value in (("metrics", metrics), ("patience", patience)):
         if value is not None and not valid:
             raise ValueError(f"{name} needs a data set in valid. The training set can be one: valid={{'train': data}}.")
-    if patience is not None and state.config.boosting == "dart":
-        raise ValueError("patience cannot go with boosting='dart', which rescales the trees of the best round later.")
+    if patience is not None:
+        mode_of(state.config).check_supports("patience")
     sets = dict(valid or {})
     if (
         patience is not None
@@ -108,7 +109,7 @@ def sums_of(state: State, rows: Dataset) -> Array:
 
 def follow(state: State, rows: Dataset, sums: Array, added: Array) -> Array:
     """A set's sums after a step, which `added` a round or not."""
-    if state.config.boosting == "dart":
+    if mode_of(state.config).rescales:
         return sums_of(state, rows)
     values = binned.round_values(state.model, binned.read_bins(rows, state.lookup), jnp.maximum(state.round - 1, 0))
     return jnp.where(added, sums + values, sums)
