@@ -1,15 +1,18 @@
 """Many rounds as one compiled loop."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._boosting import data_parallel, schedules, validation
+from hessboost_jax._boosting import early_stopping, schedules, validation
+from hessboost_jax._boosting.data_parallel import Role, SumsOf, per_shard, placed
+from hessboost_jax._boosting.early_stopping import check_patience
+from hessboost_jax._boosting.schedules import Schedules
 from hessboost_jax._boosting.start import MAX_ROUNDS
 from hessboost_jax._boosting.state import State
 from hessboost_jax._boosting.step import (
@@ -22,11 +25,13 @@ from hessboost_jax._boosting.step import (
 )
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._numerics.pytrees import is_traced
-from hessboost_jax._objectives.metrics import normalise_metrics, resolve_metrics
+from hessboost_jax._objectives.metrics import Metric, normalise_metrics, resolve_metrics
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.hyper import Hyper
-from hessboost_jax._sharding.sharded import Sharded
+from hessboost_jax._sharding.sharded import processes_of
 from pallas_kernels.runtime.metal import metal_safe
+
+OneMetric: TypeAlias = str | Metric | Callable[..., Any]
 
 
 class Progress(NamedTuple):
@@ -34,7 +39,7 @@ class Progress(NamedTuple):
 
     Attributes:
         sums: Each validation set's, as `State.sums`.
-        scores: For each set, each metric's float32[turns].
+        scores: For each set, each metric's float32[iterations].
         coarseness: The highest `Info.coarseness` so far.
     """
 
@@ -51,9 +56,9 @@ def train(
     num_rounds: int,
     *,
     valid: Mapping[str, Dataset] | None = None,
-    metrics: Any = None,
-    patience: Any = None,
-    schedule: Any = None,
+    metrics: OneMetric | Sequence[OneMetric] | None = None,
+    patience: int | np.integer | np.ndarray | Array | None = None,
+    schedule: Schedules | None = None,
 ) -> tuple[State, dict[str, dict[str, Array]]]:
     """Adds `num_rounds` rounds in one compiled loop. Several calls give what one longer call gives.
 
@@ -72,9 +77,15 @@ def train(
 
     Returns:
         The state, and `history[name][metric]`: float32[num_rounds], with NaN after a stop.
+
+    Examples:
+        >>> state, history = hb.train(state, data, hb.Hyper(), 5, valid={"train": data}, metrics="rmse")
+        >>> curve = history["train"]["rmse"]
+        >>> int(state.round), curve.shape, bool(curve[-1] < curve[0])
+        (5, (5,), True)
     """
-    team = data_parallel.team("train", data)
-    with team.checking():
+    processes = processes_of("train", data)
+    with processes.checking():
         check_step(state, data, hyper)
         num_rounds = checks.whole("num_rounds", num_rounds, 0, MAX_ROUNDS)
         done = 0 if is_traced(state.round) else int(state.round)
@@ -87,7 +98,7 @@ def train(
         metrics, patience = normalise_metrics(metrics), check_patience(patience)
         sets = validation.check_valid(state, data, valid, metrics, patience)
         tables = schedules.tabulate(schedules.check_schedule(schedule), state.round, max(num_rounds, 1))
-    team.agree(
+    processes.agree(
         config=state.config,
         hyper=hyper,
         num_rounds=num_rounds,
@@ -96,23 +107,14 @@ def train(
         patience=patience,
         schedule=tables,
     )
-    state = data_parallel.placed(state, data)
+    state = placed(state, data)
     end = run(state, data, hyper, tuple(sets.values()), None, tables, patience, None, num_rounds, metrics)
     return end.state, dict(zip(sets, end.scores, strict=True))
 
 
-def check_patience(patience: Any) -> Any:
-    """`patience` as an integer scalar, or None."""
-    if not is_traced(patience):
-        return None if patience is None else checks.whole("patience", patience, 1, MAX_ROUNDS)
-    if patience.ndim or not jnp.issubdtype(patience.dtype, jnp.integer):
-        raise TypeError(f"patience must be an integer scalar; got {patience.dtype}{list(patience.shape)}.")
-    return patience
-
-
 @jax.custom_batching.custom_vmap
 def _in_any_member(flag: Array) -> Array:
-    """One answer for a whole sweep. With one for each member, `vmap` would select over the whole carry each turn."""
+    """One answer for a whole sweep. With one for each member, `vmap` would select over the whole carry each time."""
     return flag
 
 
@@ -122,6 +124,13 @@ def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
 
 
 @functools.partial(jax.jit, static_argnums=(8, 9))
+@per_shard(
+    Progress(Role.STATE, SumsOf("sets"), Role.REPLICATED, Role.REPLICATED),  # type: ignore[arg-type]
+    sets=Role.DATASETS,
+    sums=SumsOf("sets"),
+    **dict.fromkeys(("hyper", "tables", "patience", "limit"), Role.SETTING),
+    **dict.fromkeys(("turns", "metrics"), Role.STATIC),
+)
 def run(
     state: State,
     data: Dataset,
@@ -135,37 +144,27 @@ def run(
     metrics: Any,
     watched: Array | int | None = None,
 ) -> Progress:
-    """`turns` rounds, or only `limit` of them.
+    """`turns` boosting iterations, or only `limit` of them. `limit` is traced, so a new one compiles nothing.
 
     `sums` are the validation sets', and `watched` is the number of the set that `patience` follows, if they are known.
     """
-    if isinstance(data, Sharded):
-        settings = hyper, tables, patience, limit
-
-        def on_shard(state: State, part: Dataset, sets: Any, sums: Any, hyper: Hyper, *rest: Any) -> Progress:
-            return run(state, part, hyper, sets, sums, *rest, turns, metrics, watched)
-
-        state, sums, rest = data_parallel.rounds(
-            on_shard, data_parallel.placed(state, data), data, sets, sums, *settings
-        )
-        return Progress(state, sums, *rest)
-    task = objective_of(state, data)
+    objective = objective_of(state, data)
     # Only fit gives a limit. It makes many short calls, on rows that no caller can reach.
-    state = check_data_on_device(state, data, task, every_row=limit is None)
+    state = check_data_on_device(state, data, objective, every_row=limit is None)
     for rows in sets:
         state = record_status(state, validation.set_faults(state, data, rows))
     if patience is not None:
-        state = validation.begin_watch(state)
-        watched = validation.watched_set(data, sets) if watched is None else watched
+        state = early_stopping.begin(state)
+        watched = early_stopping.watched_set(data, sets) if watched is None else watched
 
     columns = data.bins.layout.packing.by_column(data.words)
     record = functools.partial(metal_safe, lambda curve, at, score: curve.at[at].set(score))
 
-    def turn(number: Array, progress: Progress) -> Progress:
+    def iteration(number: Array, progress: Progress) -> Progress:
         before, now = progress.state, schedules.at_turn(hyper, tables, number)
-        state, info = boost(before, data, now, task, patience is None or ~before.stopped, columns)
+        state, info = boost(before, data, now, objective, patience is None or ~before.stopped, columns)
         added = state.round > before.round
-        sums = tuple(validation.follow(state, *each, added) for each in zip(sets, progress.sums, strict=True))
+        sums = tuple(validation.updated_sums(state, *each, added) for each in zip(sets, progress.sums, strict=True))
         results = [validation.scores_of(state, *each, now, metrics) for each in zip(sets, sums, strict=True)]
         scores = tuple(
             {name: record(curves[name], number, jnp.where(added, value, jnp.nan)) for name, _, value in result}
@@ -173,17 +172,18 @@ def run(
         )
         if patience is not None:
             loss = jnp.float32("nan")
-            for place, ((_, higher, value), *_) in enumerate(results):
-                loss = jnp.where(added & (watched == place), -value if higher else value, loss)
-            state = validation.update_best(state, before.best, loss, patience)
+            for place, (first, *_) in enumerate(results):
+                signed = -first.value if first.higher_is_better else first.value
+                loss = jnp.where(added & (watched == place), signed, loss)
+            state = early_stopping.update_best(state, before.best, loss, patience)
         return Progress(state, sums, scores, jnp.maximum(progress.coarseness, jnp.where(added, info.coarseness, 0)))
 
-    def goes_on(carry: tuple[Array, Progress]) -> Array:
-        state = carry[1].state
+    def continues(carry: tuple[Array, Progress]) -> Array:
+        number, state = carry[0], carry[1].state
         running = (state.status == 0) & (patience is None or ~state.stopped)
-        return (carry[0] < (turns if limit is None else limit)) & _in_any_member(running)
+        return (number < (turns if limit is None else limit)) & _in_any_member(running)
 
-    names = [[scorer.name for scorer in resolve_metrics(metrics, task, state.config, rows)] for rows in sets]
+    names = [[scorer.name for scorer in resolve_metrics(metrics, objective, state.config, rows)] for rows in sets]
     progress = Progress(
         state,
         tuple(validation.sums_of(state, rows) for rows in sets) if sums is None else sums,
@@ -193,8 +193,10 @@ def run(
     if turns == 0:
         return progress
     if patience is None and limit is None:
-        progress = lax.fori_loop(np.int32(0), np.int32(turns), turn, progress)
+        progress = lax.fori_loop(np.int32(0), np.int32(turns), iteration, progress)
     else:
-        progress = lax.while_loop(goes_on, lambda carry: (carry[0] + 1, turn(*carry)), (jnp.int32(0), progress))[1]
-    end = progress.state if patience is None else validation.restore_best(progress.state, progress.state.stopped)
+        progress = lax.while_loop(continues, lambda carry: (carry[0] + 1, iteration(*carry)), (jnp.int32(0), progress))[
+            1
+        ]
+    end = progress.state if patience is None else early_stopping.restore_best(progress.state, progress.state.stopped)
     return progress._replace(state=track_model(state, end))

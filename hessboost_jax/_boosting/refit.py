@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from hessboost_jax._boosting import schedules
 from hessboost_jax._boosting.modes import mode_of
+from hessboost_jax._boosting.schedules import Schedules
 from hessboost_jax._boosting.start import check_signs, refuse_other_model
 from hessboost_jax._boosting.status import data_faults, unusable_rows
 from hessboost_jax._data import row_arrays
@@ -31,6 +32,7 @@ from hessboost_jax._objectives.task import ResolvedObjective, row_weights, with_
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import RANGES, Hyper, on_device
+from hessboost_jax._typing import ArrayLike, Features, PyTree
 from pallas_kernels.forest.xla import gather_leaves, round_leaves
 
 _MANY_FEATURES = 64
@@ -38,15 +40,15 @@ _MANY_FEATURES = 64
 
 def refit(
     model: Model,
-    X: Any,
-    y: Any,
+    X: Features,
+    y: ArrayLike | PyTree,
     config: Config,
     hyper: Hyper,
     *,
-    weight: Any = None,
-    group: Any = None,
-    offset: Any = None,
-    schedule: Any = None,
+    weight: ArrayLike | None = None,
+    group: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    schedule: Schedules | None = None,
 ) -> Model:
     """Keeps the splits of `model`, and computes its leaves again on these rows, round by round.
 
@@ -63,6 +65,14 @@ def refit(
         y: As in `fit`, like `weight`, `group`, `offset` and `schedule`.
         config: A model does not record its loss or its constraints, so give the `Config` that it was trained with.
         hyper: The traced settings.
+
+    Returns:
+        A model with the splits of `model` and the new leaves.
+
+    Examples:
+        >>> raised = hb.refit(model, X, y + 10, hb.Config(), hb.Hyper())
+        >>> round(float(np.mean(hb.predict(raised, X) - hb.predict(model, X))), 2)
+        10.0
     """
     check_single(model)
     checks.instance("config", config, Config)
@@ -75,11 +85,11 @@ def refit(
     data = Dataset(**fields, words=jnp.zeros((row_arrays.count_rows(x), 0), jnp.int32), fingerprint=jnp.uint32(1))
     data = data.replace(y=y, weight=weight, group=group, offset=offset)
     config = with_classes(config, data, model)
-    task = resolve_objective(config, data)
-    check_labels(task, data)
-    refuse_other_model(model, config, task.head, model.max_rounds)
+    objective = resolve_objective(config, data)
+    check_labels(objective, data)
+    refuse_other_model(model, config, objective.head, model.max_rounds)
     tables = schedules.tabulate(schedules.check_schedule(schedule), jnp.int32(0), max(model.max_rounds, 1))
-    model = model.replace(head=task.head)
+    model = model.replace(head=objective.head)
     if not model.max_rounds:
         return model
     trees = model.max_rounds * model.leaves.shape[1]
@@ -97,7 +107,7 @@ def _settings(hyper: Hyper) -> tuple[Hyper, Array]:
     return result.replace(**real), in_range
 
 
-def _without_junk(model: Model, task: ResolvedObjective, data: Dataset, hyper: Hyper) -> Dataset:
+def _with_usable_rows(model: Model, objective: ResolvedObjective, data: Dataset, hyper: Hyper) -> Dataset:
     """`data` with a copy of a row that counts over each row of weight 0 whose labels or offset cannot be used.
 
     The other rows of weight 0 stay, as the derivative in their weight is wanted.
@@ -106,9 +116,11 @@ def _without_junk(model: Model, task: ResolvedObjective, data: Dataset, hyper: H
         return data
     base = jnp.broadcast_to(floats.from_bits(model.base)[:, None], (model.num_outputs, data.num_rows))
     fixed, hyper = lax.stop_gradient((data, hyper))
-    trial = task.gradients(with_offset(task.head, task.head.by_row(base), fixed), fixed, _settings(hyper)[0])
+    trial = objective.gradients(
+        with_offset(objective.head, objective.head.by_row(base), fixed), fixed, _settings(hyper)[0]
+    )
     counts = data.row_weights > 0
-    kept = counts | ~unusable_rows(task, data, *trial)
+    kept = counts | ~unusable_rows(objective, data, *trial)
     source = jnp.where(
         kept, data.row_ids, jnp.where(counts, jnp.arange(len(counts), dtype=jnp.int32), len(counts)).min() % len(counts)
     )
@@ -119,22 +131,22 @@ def _without_junk(model: Model, task: ResolvedObjective, data: Dataset, hyper: H
 def _round_values(
     model: Model,
     config: Config,
-    task: ResolvedObjective,
+    objective: ResolvedObjective,
     data: Dataset,
     hyper: Hyper,
     trees: Trees,
     leaf: Array,
     sums: Array,
 ) -> Array:
-    """One round's leaves [trees, leaves, values] before the learning rate, given the margins `sums` before it."""
-    head, weight, (_, count, size, width) = task.head, row_weights(data), model.leaves.shape
+    """One round's leaves [trees, leaves, values] before shrinkage, given the margins `sums` before it."""
+    head, weight, (_, count, size, width) = objective.head, row_weights(data), model.leaves.shape
     margin = with_offset(head, head.by_row(sums), data)
-    pair = [mul(flush(head.by_output(part)), weight[None]) for part in task.gradients(margin, data, hyper)]
+    pair = [mul(flush(head.by_output(part)), weight[None]) for part in objective.gradients(margin, data, hyper)]
     terms = jnp.concatenate([part.reshape(count, width, -1) for part in pair], 1).swapaxes(1, 2)
     renewal = None
-    if task.leaf_quantiles is not None:
+    if objective.leaf_quantiles is not None:
         residuals = flush(data.y).reshape(data.num_rows, -1).T - head.by_output(margin)
-        renewal = Renewal(residuals, task.leaf_quantiles, weight, leaf)
+        renewal = Renewal(residuals, objective.leaf_quantiles, weight, leaf)
     return leaf_values(
         trees,
         jax.vmap(lambda terms, leaf: leaf_totals(terms, leaf, size))(terms, leaf),
@@ -143,7 +155,7 @@ def _round_values(
         tuple(config.monotone_constraints or ()),
         learning_rate=mode_of(config).learning_rate(hyper),
         renewal=renewal,
-        log_link=task.log_link(hyper),
+        log_link=objective.log_link(hyper),
         differentiable=True,
     )
 
@@ -159,34 +171,36 @@ def _refit(
     tables: dict[str, Any],
 ) -> Model:
     """It takes the prepared features `x`, or else the leaves [rounds, trees, rows] that they have `reached`."""
-    task = resolve_objective(config, data)
-    sound = data_faults(task, data) == 0
+    objective = resolve_objective(config, data)
+    sound = data_faults(objective, data) == 0
     if x is not None:
         values, trusted = device_keys(model.schema, lax.stop_gradient(x))
         reader = traversal.read_features(model, values)
         sound &= trusted is None or trusted.all()
-    data = _without_junk(model, task, data, schedules.at_turn(hyper, tables, jnp.int32(0)))
+    data = _with_usable_rows(model, objective, data, schedules.at_turn(hyper, tables, jnp.int32(0)))
     old = floats.from_bits(model.base)
-    base = flush(task.start(data) if config.boost_from_average else jnp.zeros_like(old))
+    base = flush(objective.start(data) if config.boost_from_average else jnp.zeros_like(old))
     # The model's start is stored as bits, which carry no derivative, so the leaves take up the difference.
     shift = flush(base - old).reshape(model.leaves.shape[1], 1, -1)
 
-    # Going back, a round is computed again: only its margins are stored.
+    # In the backward pass a round is computed again: only its margins are stored.
     @jax.checkpoint
-    def turn(sums: Array, round_: tuple[Array, Trees]) -> tuple[Array, tuple[Array, Array, Array]]:
+    def iteration(sums: Array, round_: tuple[Array, Trees]) -> tuple[Array, tuple[Array, Array, Array]]:
         number, trees = round_
         used, last = number < model.num_rounds, jnp.maximum(model.num_rounds - 1, 0)
         now, in_range = _settings(schedules.at_turn(hyper, tables, jnp.minimum(number, last)))
         leaf = round_leaves(trees, reader) if reached is None else reached[number]
         rate = mode_of(config).learning_rate(now)
         real = jnp.arange(model.leaves.shape[2], dtype=jnp.int32)[None, :, None] < trees.num_leaves[:, None, None]
-        values = jnp.where(real, mul(_round_values(model, config, task, data, now, trees, leaf, sums), rate), 0)
+        values = jnp.where(real, mul(_round_values(model, config, objective, data, now, trees, leaf, sums), rate), 0)
         if not model.averaged:
             sums += gather_leaves(values, leaf)
         values = flush(values + jnp.where(real & (model.averaged | (number == 0)), shift, 0))
         return sums, (values, jnp.where(used, floats.to_bits(rate), 0), in_range)
 
     rounds = (jnp.arange(model.max_rounds, dtype=jnp.int32), model.trees)
-    leaves, rates, in_range = lax.scan(turn, jnp.broadcast_to(base[:, None], (len(base), data.num_rows)), rounds)[1]
+    leaves, rates, in_range = lax.scan(iteration, jnp.broadcast_to(base[:, None], (len(base), data.num_rows)), rounds)[
+        1
+    ]
     # A factor, in place of a select, so that the derivatives are NaN too.
     return model.replace(leaves=leaves * jnp.where(sound & in_range.all(), 1, np.float32("nan")), rates=rates)

@@ -1,7 +1,7 @@
 """Settings that change from round to round."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,17 @@ from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import RANGES, Hyper
 
+if TYPE_CHECKING:
+    import optax
+
+    Schedule: TypeAlias = optax.Schedule | Callable[[Array], Any]
+    """A function of the round. Those of `loss_params` may return any pytree, which optax's type does not allow."""
+else:
+    # Importing optax would slow down `import hessboost_jax`.
+    Schedule = Callable[[Array], Any]
+
+Schedules: TypeAlias = Schedule | Mapping[str, Schedule]
+"""`schedule=`: one for the learning rate, or one for each named field of `Hyper`."""
 FIELDS = (*RANGES, "loss_params")
 
 
@@ -27,7 +38,7 @@ def check_field(name: str, use: str) -> None:
     raise ValueError(f"{name!r} is not a field of Hyper, so it cannot be {use}.{checks.suggestion(name, FIELDS)}")
 
 
-def check_schedule(schedule: Any) -> dict[str, Callable[[Array], Any]]:
+def check_schedule(schedule: Any) -> dict[str, Schedule]:
     """`schedule` as a dict of functions by field. A bare function is for the learning rate."""
     if callable(schedule):
         return {"learning_rate": schedule}
@@ -38,7 +49,7 @@ def check_schedule(schedule: Any) -> dict[str, Callable[[Array], Any]]:
     return dict(schedule or {})
 
 
-def tabulate(schedule: Mapping[str, Callable[[Array], Any]], first: Array, count: int) -> dict[str, Any]:
+def tabulate(schedule: Mapping[str, Schedule], first: Array, count: int) -> dict[str, Any]:
     """Each field's values for `count` rounds from `first` on. As tables, new functions compile nothing."""
     if not schedule:
         return {}
@@ -60,6 +71,6 @@ def refuse_values(tables: Mapping[str, Any], first: int) -> None:
             )
 
 
-def at_turn(hyper: Hyper, tables: Mapping[str, Any], turn: Array) -> Hyper:
-    """`hyper` with one entry of each table."""
-    return hyper.replace(**jax.tree.map(lambda table: table[turn], tables)) if tables else hyper
+def at_turn(hyper: Hyper, tables: Mapping[str, Any], iteration: Array) -> Hyper:
+    """`hyper` with the entry of each table for this iteration of a loop."""
+    return hyper.replace(**jax.tree.map(lambda table: table[iteration], tables)) if tables else hyper

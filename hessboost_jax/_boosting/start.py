@@ -1,4 +1,4 @@
-"""The start of a run, from nothing or from a model."""
+"""The start of a run, from nothing or from a model (warm start)."""
 
 import functools
 from typing import Any
@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from hessboost_jax._boosting import binned, checksums, data_parallel
+from hessboost_jax._boosting import binned, checksums
+from hessboost_jax._boosting.data_parallel import Role, per_shard
 from hessboost_jax._boosting.modes import mode_of
 from hessboost_jax._boosting.state import UNWATCHED, Best, State, check
 from hessboost_jax._boosting.status import MESSAGES, Fault, data_faults, flag, refuse_derivatives
@@ -18,18 +19,25 @@ from hessboost_jax._model import traversal
 from hessboost_jax._model.merge import Lookup, adopt, lacks_levels
 from hessboost_jax._model.model import Model, check_single, empty_model, map_rounds
 from hessboost_jax._numerics import floats, hashing
-from hessboost_jax._numerics.pytrees import is_traced, off_mesh
+from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives.links import OutputSpec
 from hessboost_jax._objectives.resolve import check_labels, resolve_objective
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
-from hessboost_jax._sharding.sharded import Sharded, checkable, checked_margin, into_slots, stored
+from hessboost_jax._sharding.sharded import checkable, checked_margin, into_slots, processes_of, stored, usable_with
+from hessboost_jax._typing import ArrayLike
 
 MAX_ROUNDS = 1 << 24
 
 
 def init(
-    key: Array, config: Config, data: Dataset, max_rounds: int, *, model: Model | None = None, margin: Any = None
+    key: Array,
+    config: Config,
+    data: Dataset,
+    max_rounds: int,
+    *,
+    model: Model | None = None,
+    margin: ArrayLike | None = None,
 ) -> State:
     """The state before the first round.
 
@@ -38,37 +46,47 @@ def init(
         config: The static settings.
         data: The training rows.
         max_rounds: The capacity of the tree buffer, with the rounds of `model` included.
-        model: A model to go on from.
+        model: A model to continue training from (a warm start).
         margin: That model's raw predictions for these rows. It can be left out if the model was trained with the same
             bins.
+
+    Returns:
+        The state for `train`, `train_step` or `update`. It holds the trees of `model`, or none.
+
+    Examples:
+        >>> state = hb.init(jax.random.key(0), hb.Config(), data, 128)
+        >>> int(state.round), state.margin.shape
+        (0, (200,))
+        >>> int(hb.init(jax.random.key(0), hb.Config(), data, 128, model=model).round)
+        10
     """
     check_data("data", data)
-    team = data_parallel.team("init", data)
-    with team.checking():
+    processes = processes_of("init", data)
+    with processes.checking():
         checks.instance("config", config, Config)
         max_rounds = checks.whole("max_rounds", max_rounds, 1, MAX_ROUNDS)
-        task = resolve_objective(config, stored(data))
-        check_labels(task, checkable(data))
+        objective = resolve_objective(config, stored(data))
+        check_labels(objective, checkable(data))
         _refuse_unsuited(config, data)
         seed = hashing.seed_from_key(key)
         if model is not None:
-            refuse_other_model(model, config, task.head, max_rounds)
+            refuse_other_model(model, config, objective.head, max_rounds)
         if margin is not None:
             if model is None:
                 raise ValueError("margin holds the predictions of model, which is None. For a fixed start, use offset.")
-            margin = checked_margin(data, margin if isinstance(data, Sharded) else off_mesh(margin))
-            check_margin("margin", margin, task.head)
-    team.agree(config=config, max_rounds=max_rounds, key=seed, model=model, margin=margin is not None)
+            margin = checked_margin(data, margin)
+            check_margin("margin", margin, objective.head)
+    processes.agree(config=config, max_rounds=max_rounds, key=seed, model=model, margin=margin is not None)
     if model is None:
-        state = _begin(seed, config, data, max_rounds)
+        state = _cold_start(seed, config, data, max_rounds)
     else:
-        model, lookup = adopt(model if isinstance(data, Sharded) else off_mesh(model), data.bins)
+        model, lookup = adopt(usable_with(data, model), data.bins)
         state = _warm_start(
-            seed, config, data, max_rounds, model.replace(head=task.head), lookup, into_slots(data, margin)
+            seed, config, data, max_rounds, model.replace(head=objective.head), lookup, into_slots(data, margin)
         )
         if not is_traced(state.status) and state.status & int(Fault.NO_MARGIN):
             raise ValueError(f"Cannot go on: {MESSAGES[Fault.NO_MARGIN]}.")
-    if team.joint and not is_traced(state.status):
+    if processes.joint and not is_traced(state.status):
         # No host sees all the labels, so the devices have checked them.
         check(state)
     return state
@@ -160,20 +178,18 @@ def _new_state(
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _begin(seed: Array, config: Config, data: Dataset, max_rounds: int) -> State:
-    if isinstance(data, Sharded):
-        return data_parallel.begin(
-            lambda part, _, seed: _begin(seed, config, part, max_rounds), config, data, None, seed
-        )
+@per_shard(Role.STATE, max_rounds=Role.STATIC)
+def _cold_start(seed: Array, config: Config, data: Dataset, max_rounds: int) -> State:
+    """A state with no trees, whose margins are the objective's constant start."""
     data = refuse_derivatives(data)
-    task = resolve_objective(config, data)
-    base = floats.flush(task.start(data) if config.boost_from_average else jnp.zeros(task.head.outputs))
-    status, finite = data_faults(task, data), jnp.isfinite(base).all()
+    objective = resolve_objective(config, data)
+    base = floats.flush(objective.start(data) if config.boost_from_average else jnp.zeros(objective.head.outputs))
+    status, finite = data_faults(objective, data), jnp.isfinite(base).all()
     status |= flag(Fault.NOT_FINITE, (status == 0) & ~finite)
-    trees, values = _round_shape(config, task.head)
+    trees, values = _round_shape(config, objective.head)
     shape = (max_rounds, trees, config.leaf_limit, values)
     base = jnp.where(finite, base, 0)
-    model = empty_model(data.bins.schema, task.head, base, data.bins.levels, shape, mode_of(config).averaged)
+    model = empty_model(data.bins.schema, objective.head, base, data.bins.levels, shape, mode_of(config).averaged)
     sums = traversal.start_sums(model, data.num_rows)
     return _new_state(seed, config, data, model, sums, status, first_walkable=jnp.int32(0), origin=sums, lookup=None)
 
@@ -191,15 +207,11 @@ def _with_room(model: Model, rounds: int, leaves: int) -> Model:
 
 
 @functools.partial(jax.jit, static_argnums=3)
+@per_shard(Role.STATE, max_rounds=Role.STATIC, margin=Role.ROWS)
 def _warm_start(
     seed: Array, config: Config, data: Dataset, max_rounds: int, model: Model, lookup: Lookup, margin: Array | None
 ) -> State:
-    if isinstance(data, Sharded):
-
-        def on_shard(part: Dataset, margin: Array | None, seed: Array, model: Model, lookup: Lookup) -> State:
-            return _warm_start(seed, config, part, max_rounds, model, lookup, margin)
-
-        return data_parallel.begin(on_shard, config, data, margin, seed, model, lookup)
+    """A state for continued training. Its margins are `margin`, or come from walking the trees over the binned rows."""
     status = data_faults(resolve_objective(config, data), data) | flag(Fault.FULL, model.num_rounds > max_rounds)
     model, margin = refuse_derivatives((_with_room(model, max_rounds, config.leaf_limit), margin))
     began_from = _hash(model)

@@ -23,7 +23,7 @@ _MEMBERS_NAMED = 8
 
 @pytree
 class Best(Replaceable):
-    """The best round that `patience` has seen.
+    """The best round that early stopping has seen.
 
     Attributes:
         rounds: int32, the model's rounds then; `UNWATCHED` if the last round was made without `patience`.
@@ -49,10 +49,11 @@ class State(Replaceable):
         sums: float32[outputs, rows], the trees' running sum.
         fingerprint: That of the rows.
         checksums: Of the model and the rows that `sums` stands for.
-        first_walkable: int32. Rounds from this one on split only at the edges of the bins.
+        first_walkable: int32. Rounds from this one on split only at the edges of the bins, so binned rows can walk
+            them. It is 0 except after a warm start from a model with other bins.
         origin: For DART, `sums` before that round; else None.
         lookup: The bins in the model's terms, or None if the model was begun on them.
-        began_from: uint32, a hash of the model that the run went on from; or None.
+        began_from: uint32, a hash of the model of a warm start; or None.
         placement: For a sharded data set, the rows that the columns of `sums` stand for; else None.
     """
 
@@ -109,7 +110,18 @@ def refuse_edited_model(state: State) -> None:
 
 
 def check(state: State) -> None:
-    """Raises a ValueError if a round was skipped, in this state or in any member of a stack of states."""
+    """Raises a ValueError if a round was skipped, in this state or in any member of a stack of states.
+
+    Args:
+        state: From `init`, `train`, `train_step` or `update`, outside `jit` and `vmap`.
+
+    Examples:
+        >>> hb.check(state)
+        >>> failed, _ = hb.update(state, data, hb.Hyper(), np.full(200, np.inf), np.ones(200))
+        >>> hb.check(failed)  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        ValueError: Training stopped after 0 rounds: a gradient, a Hessian or a margin was not finite...
+    """
     checks.instance("state", state, State)
     if is_traced(state.status):
         raise TypeError("check reads the status on the host; call it outside jit and vmap, or test state.status != 0.")

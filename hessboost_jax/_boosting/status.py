@@ -70,22 +70,22 @@ def describe(status: int) -> str:
     return "; ".join(message for fault, message in MESSAGES.items() if status & fault)
 
 
-def data_faults(task: ResolvedObjective | None, data: Dataset) -> Array:
-    """The faults of a data set's values. Without a task, its labels and offsets are not read."""
+def data_faults(objective: ResolvedObjective | None, data: Dataset) -> Array:
+    """The faults of a data set's values. Without an objective, its labels and offsets are not read."""
     faults, counted = flag(Fault.OTHER_BINS, data.fingerprint == 0), data.row_weights > 0
     if data.weight is not None:
         usable = collectives.pall(((data.row_weights >= 0) & jnp.isfinite(data.weight)).all(), data.axis)
         faults |= flag(Fault.WEIGHTS, ~usable | ~collectives.pany(counted.any(), data.axis))
-    if task is None:
+    if objective is None:
         return faults
-    return faults | flag(Fault.LABELS, collectives.pany((unusable_rows(task, data) & counted).any(), data.axis))
+    return faults | flag(Fault.LABELS, collectives.pany((unusable_rows(objective, data) & counted).any(), data.axis))
 
 
-def unusable_rows(task: ResolvedObjective, data: Dataset, *others: Array) -> Array:
-    """bool[rows]: where a label does not suit the task, or a label, an offset or one of `others` is not finite."""
+def unusable_rows(objective: ResolvedObjective, data: Dataset, *others: Array) -> Array:
+    """bool[rows]: where a label does not suit the objective, or a label, an offset or one of `others` is not finite."""
     good = [jnp.isfinite(array) for array in jax.tree.leaves((data.y, data.offset, others))]
-    if task.good_labels is not None:
-        good.append(task.good_labels(floats.as_float(data.y)))
+    if objective.good_labels is not None:
+        good.append(objective.good_labels(floats.as_float(data.y)))
     return jax.tree.reduce(jnp.logical_or, [~each.reshape(len(each), -1).all(1) for each in good])
 
 

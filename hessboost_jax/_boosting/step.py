@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hessboost_jax._boosting import checksums, data_parallel, status
+from hessboost_jax._boosting import checksums, status
+from hessboost_jax._boosting.data_parallel import Role, per_shard, placed
 from hessboost_jax._boosting.modes import mode_of
 from hessboost_jax._boosting.rounds import Gradients, fit_round
 from hessboost_jax._boosting.start import check_data, check_margin
@@ -22,7 +23,8 @@ from hessboost_jax._objectives.resolve import resolve_objective
 from hessboost_jax._objectives.task import ResolvedObjective, usable_hessian, with_offset
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.hyper import Hyper, on_device
-from hessboost_jax._sharding.sharded import Sharded, given_rows, into_slots
+from hessboost_jax._sharding.sharded import given_rows, into_slots
+from hessboost_jax._typing import ArrayLike
 from pallas_kernels.forest.xla import gather_leaves
 from pallas_kernels.runtime.metal import metal_safe
 
@@ -34,7 +36,7 @@ class Info:
     Attributes:
         round: int32, the round's number, from 0.
         status: int32, as in the new state. If it is not 0, the round was skipped and the fields below mean nothing.
-        learning_rate: The factor on the new leaves.
+        learning_rate: The shrinkage: the factor on the new leaves.
         num_leaves: int32[trees].
         grad_grain: float32[trees], the step that gradients were rounded to.
         hess_grain: The same for Hessians.
@@ -54,12 +56,26 @@ class Info:
 
 
 def train_step(state: State, data: Dataset, hyper: Hyper) -> tuple[State, Info]:
-    """Adds one round, on the gradients of the objective. It is pure, and can be jitted, scanned and mapped."""
+    """Adds one round, on the gradients of the objective. It is pure, and can be jitted, scanned and mapped.
+
+    Args:
+        state: From `init`, or from an earlier round.
+        data: The training rows.
+        hyper: The traced settings. They may change from round to round.
+
+    Returns:
+        The new state, and what the round did. A round that fails changes only `state.status`; see `check`.
+
+    Examples:
+        >>> state, info = hb.train_step(state, data, hb.Hyper(learning_rate=0.5))
+        >>> int(state.round), float(info.learning_rate)
+        (1, 0.5)
+    """
     check_step(state, data, hyper)
-    return _train_step(data_parallel.placed(state, data), data, hyper)
+    return _train_step(placed(state, data), data, hyper)
 
 
-def update(state: State, data: Dataset, hyper: Hyper, grad: Any, hess: Any) -> tuple[State, Info]:
+def update(state: State, data: Dataset, hyper: Hyper, grad: ArrayLike, hess: ArrayLike) -> tuple[State, Info]:
     """Adds one round of Newton steps on your own gradients. The labels and the offset are not read.
 
     Args:
@@ -68,6 +84,16 @@ def update(state: State, data: Dataset, hyper: Hyper, grad: Any, hess: Any) -> t
         hyper: The traced settings.
         grad: In the shape of `state.margin`.
         hess: The same. A negative one counts by its magnitude, and a zero by that of the gradient.
+
+    Returns:
+        The new state, and what the round did, as from `train_step`.
+
+    Examples:
+        The gradients of the squared error:
+
+        >>> new, info = hb.update(state, data, hb.Hyper(), state.margin - y, np.ones(200))
+        >>> int(new.round), bool(np.mean((new.margin - y) ** 2) < np.mean((state.margin - y) ** 2))
+        (1, True)
     """
     check_step(state, data, hyper)
     mode_of(state.config).check_supports("update")
@@ -76,7 +102,7 @@ def update(state: State, data: Dataset, hyper: Hyper, grad: Any, hess: Any) -> t
         pair.append(narrow(numeric_array(name, value)))
         if pair[-1].shape != shape:
             raise ValueError(f"{name} must have the shape of state.margin, {shape}; got {pair[-1].shape}.")
-    return _update(data_parallel.placed(state, data), data, hyper, *(into_slots(data, each) for each in pair))
+    return _update(placed(state, data), data, hyper, *(into_slots(data, each) for each in pair))
 
 
 def check_step(state: State, data: Dataset, hyper: Hyper) -> None:
@@ -101,15 +127,15 @@ def check_step(state: State, data: Dataset, hyper: Hyper) -> None:
 
 def objective_of(state: State, data: Dataset) -> ResolvedObjective:
     """The state's objective, once the labels have the shape that it began with."""
-    task = resolve_objective(state.config, data)
-    if task.head.shape(data.num_rows) != state.model.head.shape(data.num_rows):
+    objective = resolve_objective(state.config, data)
+    if objective.head.shape(data.num_rows) != state.model.head.shape(data.num_rows):
         raise ValueError(
-            f"The labels need margins of shape {task.head.shape(data.num_rows)}, but the model gives "
+            f"The labels need margins of shape {objective.head.shape(data.num_rows)}, but the model gives "
             f"{state.model.head.shape(data.num_rows)}."
         )
     if data.margin is not None:
-        check_margin("A data set's margin", data.margin, task.head)
-    return task
+        check_margin("A data set's margin", data.margin, objective.head)
+    return objective
 
 
 def record_status(state: State, faults: Array) -> State:
@@ -118,7 +144,7 @@ def record_status(state: State, faults: Array) -> State:
 
 
 def check_data_on_device(
-    state: State, data: Dataset, task: ResolvedObjective | None, *, every_row: bool = False
+    state: State, data: Dataset, objective: ResolvedObjective | None, *, every_row: bool = False
 ) -> State:
     """`state` with the faults of its model, and of the data that it is about to be given.
 
@@ -127,7 +153,7 @@ def check_data_on_device(
     name, found = ("rows", checksums.of_rows(data)) if every_row else ("sample", checksums.of_sample(data))
     same_source, known = data.fingerprint == state.fingerprint, getattr(state.checksums, name)
     known = jnp.where((known == checksums.UNKNOWN) & same_source, found, known)
-    faults = status.data_faults(task, data) | flag(Fault.OTHER_ROWS, ~same_source | (found != known))
+    faults = status.data_faults(objective, data) | flag(Fault.OTHER_ROWS, ~same_source | (found != known))
     faults |= flag(Fault.OTHER_MODEL, checksums.of_model(state.model) != state.checksums.model)
     return record_status(state, faults).replace(checksums=state.checksums.replace(**{name: known}))
 
@@ -139,18 +165,16 @@ def track_model(before: State, after: State) -> State:
 
 
 @jax.jit
+@per_shard((Role.STATE, Role.REPLICATED), hyper=Role.SETTING)
 def _train_step(state: State, data: Dataset, hyper: Hyper) -> tuple[State, Info]:
-    if isinstance(data, Sharded):
-        return data_parallel.step(_train_step, state, data, hyper)
-    task = objective_of(state, data)
-    new, info = boost(check_data_on_device(state, data, task), data, hyper, task)
+    objective = objective_of(state, data)
+    new, info = boost(check_data_on_device(state, data, objective), data, hyper, objective)
     return track_model(state, new), info
 
 
 @jax.jit
+@per_shard((Role.STATE, Role.REPLICATED), hyper=Role.SETTING, grad=Role.ROWS, hess=Role.ROWS)
 def _update(state: State, data: Dataset, hyper: Hyper, grad: Array, hess: Array) -> tuple[State, Info]:
-    if isinstance(data, Sharded):
-        return data_parallel.step(_update, state, data, hyper, grad, hess)
     state, hyper, enabled = _prepare(check_data_on_device(state, data, None), hyper, True)
     head = state.model.head
     new, info = _add_round(
@@ -171,23 +195,25 @@ def boost(
     state: State,
     data: Dataset,
     hyper: Hyper,
-    task: ResolvedObjective,
+    objective: ResolvedObjective,
     wanted: Array | bool = True,
     columns: Array | None = None,
 ) -> tuple[State, Info]:
-    """`train_step` on data that `check_data_on_device` has seen. Unless `wanted`, the state comes back as it is.
+    """One boosting round, on data that `check_data_on_device` has seen. With `wanted=False` it changes nothing.
 
     `columns` is the result of `Packing.by_column`, which pays only if several rounds share it.
     """
     state, hyper, enabled = _prepare(state, hyper, wanted)
     sums, dropped = mode_of(state.config).gradient_sums(state, data, hyper, enabled)
     sums, data = status.refuse_derivatives((sums, data))
-    margin = with_offset(task.head, task.head.by_row(sums), data)
-    grad, hess = map(task.head.by_output, task.gradients(margin, data, hyper))
-    gradients = Gradients(grad, hess, task.constant_hessian, log_link=task.log_link(hyper))
-    if task.leaf_quantiles is not None:
+    margin = with_offset(objective.head, objective.head.by_row(sums), data)
+    grad, hess = map(objective.head.by_output, objective.gradients(margin, data, hyper))
+    gradients = Gradients(grad, hess, objective.constant_hessian, log_link=objective.log_link(hyper))
+    if objective.leaf_quantiles is not None:
         y = floats.flush(data.y).reshape(data.num_rows, -1).T
-        gradients = gradients._replace(residuals=y - task.head.by_output(margin), quantiles=task.leaf_quantiles)
+        gradients = gradients._replace(
+            residuals=y - objective.head.by_output(margin), quantiles=objective.leaf_quantiles
+        )
     return _add_round(state, data, hyper, gradients, enabled, dropped, columns)
 
 
@@ -216,6 +242,7 @@ def _add_round(
     dropped: Array | None,
     columns: Array | None = None,
 ) -> tuple[State, Info]:
+    """Grows the trees, shrinks their leaves, and adds them to the model and the running sums if all is finite."""
     grad, hess, data = status.refuse_derivatives((gradients.grad, gradients.hess, data))
     new = fit_round(state, data, hyper, gradients._replace(grad=grad, hess=hess), enabled, columns)
     mode = mode_of(state.config)

@@ -18,11 +18,14 @@ from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._settings import checks
 from hessboost_jax._sharding import ownership
 from hessboost_jax._sharding.processes import ProcessGroup, digest, is_local
+from hessboost_jax._typing import ArrayLike, Features
 
 Arrays = dict[str, np.ndarray]
 
 
-def fit_joint_bins(X: Any, *, weight: Any = None, row_ids: Any = None, **settings: Any) -> Bins:
+def fit_joint_bins(
+    X: Features, *, weight: ArrayLike | None = None, row_ids: ArrayLike | None = None, **settings: Any
+) -> Bins:
     """The bins that `fit_bins` would choose for the rows of all processes of a `jax.distributed` job together.
 
     Every process calls it with its own rows. Only the sampled rows, and those with rare values, are exchanged.
@@ -32,9 +35,18 @@ def fit_joint_bins(X: Any, *, weight: Any = None, row_ids: Any = None, **setting
         weight: Their weights.
         row_ids: As in `shard`. Processes that give the same ones count once.
         **settings: The other arguments of `fit_bins`, the same in every process.
+
+    Returns:
+        The same bins in every process, for `dataset`.
+
+    Examples:
+        With one process, they are those of `fit_bins`.
+
+        >>> np.array_equal(hb.fit_joint_bins(X).edges, data.bins.edges)
+        True
     """
-    team = ProcessGroup("fit_joint_bins", jax.process_count() > 1)
-    with team.checking():
+    processes = ProcessGroup("fit_joint_bins", jax.process_count() > 1)
+    with processes.checking():
         if is_traced(X, weight, settings) or not is_local(X, weight):
             raise TypeError("fit_joint_bins reads this process's own rows on the host. Call it outside jit and vmap.")
         arguments = inspect.signature(fit_bins).bind(None, **settings)
@@ -44,14 +56,14 @@ def fit_joint_bins(X: Any, *, weight: Any = None, row_ids: Any = None, **setting
         size = checks.whole("sample_size", arguments.kwargs["sample_size"], 1, 1 << 24)
         seed = np.uint32(checks.whole("seed", arguments.kwargs["seed"], 0, 2**32 - 1))
         weight, given = row_arrays.weights(weight, rows), ownership.check_ids(row_ids, rows)
-    team.agree(**arguments.kwargs | {"weight": None if weight is None else "given"}, **_form(x))
-    marks = team.gather(str(team.rank) if given is None else digest(given))
-    owners = ownership.ShardOwnership(team, [], [marks.index(mark) for mark in marks])
-    ids, total = ownership.number_rows(owners, given, rows, marks[team.rank])
+    processes.agree(**arguments.kwargs | {"weight": None if weight is None else "given"}, **_form(x))
+    marks = processes.gather(str(processes.rank) if given is None else digest(given))
+    owners = ownership.ShardOwnership(processes, [], [marks.index(mark) for mark in marks])
+    ids, total = ownership.number_rows(owners, given, rows, marks[processes.rank])
     weight = np.ones(rows, np.float32) if weight is None else np.asarray(weight)
 
     def exchange(own: np.ndarray) -> list[Arrays]:
-        return owners.distinct(team.gather_arrays(ids=ids[own], weight=weight[own], **_pack(x, own)))
+        return owners.distinct(processes.gather_arrays(ids=ids[own], weight=weight[own], **_pack(x, own)))
 
     def unite(parts: list[Arrays]) -> tuple[Any, np.ndarray, np.ndarray]:
         """The rows in the order of their ids, their weights, and the place that each had in `parts`."""
@@ -68,7 +80,7 @@ def fit_joint_bins(X: Any, *, weight: Any = None, row_ids: Any = None, **setting
     # Each process offers its own first rows with rare values. The first of all are among them.
     schema = given_schema(sample, options["categorical"], options["missing"])
     counts = cuts.integer_weights(np.where(sample_weight >= floats.TINY, sample_weight, np.float32(0)))
-    with team.checking():
+    with processes.checking():
         seen = {
             feature: few[0]
             for feature, given in enumerate(sample_columns(sample, slice(None), counts))
@@ -92,7 +104,7 @@ def _pick(owners: ownership.ShardOwnership, ids: np.ndarray, weight: np.ndarray,
     """This process's rows among the `size` that come first in the order of `fit_bins`."""
     rank = (sample_priority(ids, weight, seed, np).astype(np.int64) << 32) | ids
     first = rank if len(rank) <= size else np.partition(rank, size)[:size]
-    every = _joined(owners.distinct(owners.team.gather_arrays(first=first)), "first")
+    every = _joined(owners.distinct(owners.processes.gather_arrays(first=first)), "first")
     return np.flatnonzero(rank <= np.partition(every, size - 1)[size - 1])
 
 

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from jax._src.distributed import global_state  # JAX has no public name for the store.
 
 GRACE_SECONDS = 20.0
-"""How long a process may go on, to save its work, once it has seen that another has failed."""
+"""How long a process may keep running, to save its work, once it has seen that another has failed."""
 _POLL_SECONDS = 0.5
 _MARGIN_SECONDS = 5.0
 """A failed process outlasts the others' grace by this much: the store is in process 0, and goes with it."""

@@ -22,7 +22,7 @@ class ShardOwnership(NamedTuple):
         leaders: For each process, the first one that holds the same shards.
     """
 
-    team: ProcessGroup
+    processes: ProcessGroup
     shards: list[int]
     leaders: list[int]
 
@@ -31,12 +31,12 @@ class ShardOwnership(NamedTuple):
         return [values[rank] for rank in sorted(set(self.leaders))]
 
 
-def find_owners(team: ProcessGroup, mesh: Mesh, axis: tuple[str, ...]) -> ShardOwnership:
+def find_owners(processes: ProcessGroup, mesh: Mesh, axis: tuple[str, ...]) -> ShardOwnership:
     """Raises unless any two processes hold the same shards, or none in common."""
     owners = np.vectorize(lambda device: device.process_index)(mesh.devices)
     owners = np.moveaxis(owners, [mesh.axis_names.index(name) for name in axis], range(len(axis)))
     owners = owners.reshape(int(np.prod(owners.shape[: len(axis)])), -1)
-    ranks = range(jax.process_count()) if team.joint else [jax.process_index()]
+    ranks = range(jax.process_count()) if processes.joint else [jax.process_index()]
     held = [np.flatnonzero((owners == rank).any(1)).tolist() for rank in ranks]
     if not all(held):
         raise ValueError("mesh must have devices of every process, or only of this one.")
@@ -45,7 +45,7 @@ def find_owners(team: ProcessGroup, mesh: Mesh, axis: tuple[str, ...]) -> ShardO
             f"On this mesh, two processes would share some of their rows but not all. Order the devices so that each "
             f"process has a block of {axis}, as jax.make_mesh does."
         )
-    return ShardOwnership(team, held[team.rank], [held.index(shards) for shards in held])
+    return ShardOwnership(processes, held[processes.rank], [held.index(shards) for shards in held])
 
 
 def check_ids(row_ids: Any, rows: int) -> np.ndarray | None:
@@ -68,9 +68,9 @@ def _checksum(ids: np.ndarray) -> int:
 
 def number_rows(owners: ShardOwnership, ids: np.ndarray | None, rows: int, content: str) -> tuple[np.ndarray, int]:
     """The numbers of this process's rows, whose digest is `content`, in the whole data set; and its size."""
-    team = owners.team
-    team.agree(row_ids="None" if ids is None else "given")
-    counts, contents = zip(*team.gather([rows, content + ("" if ids is None else digest(ids))]), strict=True)
+    processes = owners.processes
+    processes.agree(row_ids="None" if ids is None else "given")
+    counts, contents = zip(*processes.gather([rows, content + ("" if ids is None else digest(ids))]), strict=True)
     for rank, leader in enumerate(owners.leaders):
         if contents[rank] != contents[leader]:
             raise ValueError(
@@ -78,17 +78,17 @@ def number_rows(owners: ShardOwnership, ids: np.ndarray | None, rows: int, conte
             )
     if len(set(owners.distinct(list(contents)))) == 1 < len(set(owners.leaders)):
         raise ValueError(
-            f"Every process gave {team.call} the same rows, so each row would count several times. Give each process "
-            "only its own rows."
+            f"Every process gave {processes.call} the same rows, so each row would count several times. Give each "
+            "process only its own rows."
         )
     total = sum(owners.distinct(list(counts)))
     if total > sums.MAX_ROWS:
         raise ValueError(f"The processes have {total:,} rows, but the integer sums hold at most {sums.MAX_ROWS:,}.")
-    first = sum(counts[rank] for rank in set(owners.leaders) if rank < owners.leaders[team.rank])
-    in_turn = np.arange(first, first + rows, dtype=np.int32)
+    first = sum(counts[rank] for rank in set(owners.leaders) if rank < owners.leaders[processes.rank])
+    by_rank = np.arange(first, first + rows, dtype=np.int32)
     if ids is None:
-        return in_turn, total
-    if sum(owners.distinct(team.gather(_checksum(ids) - _checksum(in_turn)))):
+        return by_rank, total
+    if sum(owners.distinct(processes.gather(_checksum(ids) - _checksum(by_rank)))):
         raise ValueError(f"The row_ids of all processes together must hold each number from 0 to {total - 1} once.")
     return ids, total
 
@@ -99,24 +99,25 @@ def divide_rows(owners: ShardOwnership, rows: int, of_row: np.ndarray | None) ->
     if of_row is None or count == 1:
         return np.split(np.arange(rows), np.arange(1, count) * -(-rows // count))
     # Dealing the queries back and forth, longest first, evens out both the rows and the pairs.
-    turn = np.argsort(np.argsort(-np.bincount(of_row), kind="stable")) % (2 * count)
-    shard = np.minimum(turn, 2 * count - 1 - turn)[of_row]
+    # Queries are dealt from the largest down, forwards and then backwards over the shards, which evens out the rows.
+    dealt = np.argsort(np.argsort(-np.bincount(of_row), kind="stable")) % (2 * count)
+    shard = np.minimum(dealt, 2 * count - 1 - dealt)[of_row]
     return [np.flatnonzero(shard == number) for number in range(count)]
 
 
 def place(owners: ShardOwnership, mesh: Mesh, axis: tuple[str, ...], ids: list[np.ndarray], total: int) -> Placement:
     """The placement in which this process's shards hold the rows `ids`."""
-    size = max(owners.team.gather(max(map(len, ids))))
+    size = max(owners.processes.gather(max(map(len, ids))))
     in_order = all(
         np.array_equal(own, np.arange(shard * size, min((shard + 1) * size, total)))
         for shard, own in zip(owners.shards, ids, strict=True)
     )
     placement = Placement(ids=None, mesh=mesh, axis=axis, rows=total, size=size, digest="")
-    if all(owners.team.gather(in_order)):
+    if all(owners.processes.gather(in_order)):
         return placement
     padded = [np.pad(own, (0, size - len(own)), constant_values=total) for own in ids]
     return placement.replace(
-        ids=assemble(owners, placement, padded), digest=digest(*owners.team.gather(digest(*padded)))
+        ids=assemble(owners, placement, padded), digest=digest(*owners.processes.gather(digest(*padded)))
     )
 
 

@@ -40,7 +40,7 @@ class Placement(Replaceable):
         return math.prod(self.mesh.shape[name] for name in self.axis)
 
     @property
-    def is_plain(self) -> bool:
+    def is_identity(self) -> bool:
         """Whether the slots are just the rows."""
         return self.ids is None and self.shards * self.size == self.rows
 
@@ -74,7 +74,7 @@ class Placement(Replaceable):
 
 def to_rows(placement: Placement, tree: Any, dimension: int = 0) -> Any:
     """Sharded arrays in the caller's order. They stay divided if the slots are just the rows."""
-    return tree if placement.is_plain else to_whole(placement, tree, dimension)
+    return tree if placement.is_identity else to_whole(placement, tree, dimension)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -95,7 +95,7 @@ def to_whole(placement: Placement, tree: Any, dimension: int = 0) -> Any:
 def to_slots(placement: Placement, tree: Any, dimension: int = 0) -> Any:
     """The reverse of `to_rows`."""
     spec = placement.spec(dimension)
-    if placement.is_plain:
+    if placement.is_identity:
         return on_each_device(lambda tree: tree, placement.mesh, (spec,), spec, tree)
 
     def pick(placement: Placement, tree: Any) -> Any:

@@ -166,6 +166,6 @@ def is_local(*trees: Any) -> bool:
     return not is_traced(trees) and all(x.is_fully_addressable or x.is_fully_replicated for x in arrays)
 
 
-def team_of(call: str, mesh: Any) -> ProcessGroup:
+def processes_on(call: str, mesh: Any) -> ProcessGroup:
     """The processes that run a call on this mesh."""
     return ProcessGroup(call, mesh.is_multi_process)

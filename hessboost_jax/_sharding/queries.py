@@ -10,7 +10,7 @@ from hessboost_jax._sharding.placement import Placement
 _KINDS = {"b": "numbers", "i": "numbers", "u": "numbers", "f": "numbers", "U": "strings", "S": "bytes"}
 
 
-def plain_ids(queries: Queries) -> np.ndarray:
+def exchangeable_ids(queries: Queries) -> np.ndarray:
     """The queries' sorted ids, in a type that can go to other processes and be compared with theirs."""
     if queries.ids is None:
         raise ValueError(
@@ -30,8 +30,8 @@ def plain_ids(queries: Queries) -> np.ndarray:
 
 def number_queries(owners: ShardOwnership, ids: np.ndarray) -> np.ndarray:
     """The number of each of this process's queries in the whole data set."""
-    owners.team.agree(group=_KINDS.get(ids.dtype.kind, ids.dtype.name))
-    parts = owners.distinct(owners.team.gather_arrays(ids=ids))
+    owners.processes.agree(group=_KINDS.get(ids.dtype.kind, ids.dtype.name))
+    parts = owners.distinct(owners.processes.gather_arrays(ids=ids))
     every, counts = np.unique(np.concatenate([part["ids"] for part in parts]), return_counts=True)
     if counts.max() > 1:
         raise ValueError(
@@ -46,11 +46,11 @@ def local_queries(owners: ShardOwnership, placement: Placement, of_rows: list[np
 
     The last query of a shard is empty. Padding rows and padding tiles belong to it, so no slot holds a padding row.
     """
-    width = min(owners.team.gather(width))
+    width = min(owners.processes.gather(width))
     numbered = [np.unique(of_row, return_inverse=True, return_counts=True)[1:] for of_row in of_rows]
     laid = [lay_tiles(sizes, width) for _, sizes in numbered]
     shapes = [[len(arrays["bounds"]), len(arrays["place"]), *beyond] for arrays, beyond in laid]
-    shapes = [shape for each in owners.team.gather(shapes) for shape in each]
+    shapes = [shape for each in owners.processes.gather(shapes) for shape in each]
     count, tiles, *beyond = (max(shape[k] for shape in shapes if k < len(shape)) for k in range(max(map(len, shapes))))
 
     def padded(arrays: list[np.ndarray], size: int, value: int | None) -> Array:

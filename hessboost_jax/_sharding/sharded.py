@@ -14,14 +14,16 @@ from hessboost_jax._data import row_arrays
 from hessboost_jax._data.dataset import Dataset, hash_table
 from hessboost_jax._data.queries import find_queries
 from hessboost_jax._numerics import hashing
-from hessboost_jax._numerics.pytrees import is_traced
+from hessboost_jax._numerics.pytrees import is_traced, off_mesh
 from hessboost_jax._settings import checks
 from hessboost_jax._sharding import ownership
+from hessboost_jax._sharding.meshes import EVERYWHERE
 from hessboost_jax._sharding.ownership import ShardOwnership
 from hessboost_jax._sharding.part import Part
 from hessboost_jax._sharding.placement import Placement, to_rows, to_slots, to_whole
-from hessboost_jax._sharding.processes import ProcessGroup, digest, is_local, team_of
-from hessboost_jax._sharding.queries import local_queries, number_queries, plain_ids
+from hessboost_jax._sharding.processes import ProcessGroup, digest, is_local, processes_on
+from hessboost_jax._sharding.queries import exchangeable_ids, local_queries, number_queries
+from hessboost_jax._typing import ArrayLike, PyTree
 
 _COLUMNS = ("y", "weight", "offset", "margin")
 
@@ -69,15 +71,15 @@ class Sharded(Dataset):
         """As `Dataset.replace`. With several processes, give arrays of this process's rows, or global ones."""
         if is_traced(self) or not is_local(changes):
             return _replace_whole(self, changes)
-        team = team_of("replace", self.placement.mesh)
-        owners, ids = _holdings(team, self.placement)
-        if team.joint and "group" not in changes and all(team.gather(_has_rows(changes, self.num_rows))):
+        processes = processes_on("replace", self.placement.mesh)
+        owners, ids = _holdings(processes, self.placement)
+        if processes.joint and "group" not in changes and all(processes.gather(_has_rows(changes, self.num_rows))):
             return _replace_whole(self, changes)
-        with team.checking():
+        with processes.checking():
             own = _own_data(self, ids, whole="group" in changes).replace(**changes)
         if "group" in changes:
             return shard(own, self.placement.mesh, axis=self.placement.axis, row_ids=np.sort(np.concatenate(ids)))
-        team.agree(**_forms(own), changes=sorted(changes))
+        processes.agree(**_forms(own), changes=sorted(changes))
         sent = ownership.send(owners, self.placement, _places(ids), {name: _filled(own, name) for name in changes})
         return Sharded(dataclasses.replace(self.slots, **sent, weighted=own.weight is not None))
 
@@ -87,7 +89,9 @@ class Sharded(Dataset):
         )
 
 
-def shard(data: Dataset, mesh: Mesh, *, axis: str | Sequence[str] | None = None, row_ids: Any = None) -> Dataset:
+def shard(
+    data: Dataset, mesh: Mesh, *, axis: str | Sequence[str] | None = None, row_ids: ArrayLike | None = None
+) -> Dataset:
     """Divides the rows between the devices of `mesh`. Training on the result gives the bits of training on `data`.
 
     Any number of rows will do, and each query stays on one device.
@@ -100,27 +104,36 @@ def shard(data: Dataset, mesh: Mesh, *, axis: str | Sequence[str] | None = None,
             are repeated.
         row_ids: With several processes, the rising numbers of this one's rows in the whole data set. By default the
             rows of process 0 come first, then those of process 1, and so on.
+
+    Returns:
+        A data set for `init`, `train`, `train_step` and `update`. Its columns read as all rows, in the given order.
+
+    Examples:
+        >>> mesh = jax.make_mesh((jax.device_count(),), ("rows",))
+        >>> sharded = hb.shard(data, mesh)
+        >>> sharded.num_rows, np.array_equal(sharded.y, y)
+        (200, True)
     """
     checks.instance("data", data, Dataset)
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, as from jax.make_mesh; got {type(mesh).__name__}.")
     if is_traced(data):
         raise TypeError("shard moves rows on the host. Call it outside jit and vmap; its result can be passed in.")
-    team = team_of("shard", mesh)
-    with team.checking():
+    processes = processes_on("shard", mesh)
+    with processes.checking():
         names = _axis_names(mesh, axis)
-        owners = ownership.find_owners(team, mesh, names)
+        owners = ownership.find_owners(processes, mesh, names)
         if stored(data).words.ndim != 2:
             raise ValueError("data is a stack of data sets. Shard one, and call its replace under jax.vmap.")
         if isinstance(data, Sharded):
-            held = _holdings(team_of("shard", data.placement.mesh), data.placement)[1]
+            held = _holdings(processes_on("shard", data.placement.mesh), data.placement)[1]
             data, row_ids = _own_data(data, held, whole=True), np.sort(np.concatenate(held))
         given = ownership.check_ids(row_ids, data.num_rows)
-        query_names = plain_ids(data.queries) if team.joint and data.queries is not None else None
+        query_names = exchangeable_ids(data.queries) if processes.joint and data.queries is not None else None
         host = jax.device_get(data)
     devices = [device.id for device in mesh.devices.flat]
-    team.agree(mesh=str(dict(mesh.shape)), devices=devices, axis=names, **_forms(host), **_bins(host))
-    content = digest(*jax.tree.leaves(host), "" if query_names is None else query_names) if team.joint else ""
+    processes.agree(mesh=str(dict(mesh.shape)), devices=devices, axis=names, **_forms(host), **_bins(host))
+    content = digest(*jax.tree.leaves(host), "" if query_names is None else query_names) if processes.joint else ""
     ids, total = ownership.number_rows(owners, given, host.num_rows, content)
     rows = ownership.divide_rows(owners, host.num_rows, None if host.queries is None else host.queries.of_row)
     placement = ownership.place(owners, mesh, names, [ids[own] for own in rows], total)
@@ -131,7 +144,7 @@ def shard(data: Dataset, mesh: Mesh, *, axis: str | Sequence[str] | None = None,
         of_row = host.queries.of_row
         arrays["query_ids"] = of_row if query_names is None else number_queries(owners, query_names)[of_row]
         queries = local_queries(owners, placement, [of_row[own] for own in rows], host.queries.width)
-    fingerprint = _joint_fingerprint(owners, host, ids) if team.joint else host.fingerprint
+    fingerprint = _joint_fingerprint(owners, host, ids) if processes.joint else host.fingerprint
     return Sharded(
         Part(
             **ownership.send(owners, placement, rows, arrays),
@@ -142,6 +155,37 @@ def shard(data: Dataset, mesh: Mesh, *, axis: str | Sequence[str] | None = None,
             weighted=host.weight is not None,
         )
     )
+
+
+def placement_of(data: Dataset) -> Placement | None:
+    """Where the rows of `data` lie; None if it is not sharded."""
+    return data.placement if isinstance(data, Sharded) else None
+
+
+def specs_of(data: Dataset) -> PyTree:
+    """How the arrays of `stored(data)` are divided over a mesh."""
+    return data.slots.specs() if isinstance(data, Sharded) else EVERYWHERE
+
+
+def processes_of(call: str, data: Dataset) -> ProcessGroup:
+    """The processes that hold the rows of `data`, for the public function `call`."""
+    return processes_on(call, data.placement.mesh) if isinstance(data, Sharded) else ProcessGroup(call, joint=False)
+
+
+def usable_with(data: Dataset, tree: PyTree) -> PyTree:
+    """`tree` for a call that also takes `data`: off any mesh, unless `data` is on one."""
+    return tree if isinstance(data, Sharded) else off_mesh(tree)
+
+
+def check_same_mesh(data: Dataset, valid: Dataset) -> None:
+    """Raises unless a validation set can be scored on the devices that train on `data`."""
+    ours, theirs = placement_of(data), placement_of(valid)
+    if ours is None and theirs is not None:
+        raise ValueError("it is sharded, but the training set is not.")
+    if ours is not None and theirs is None and ours.mesh.is_multi_process:
+        raise ValueError("it must be sharded like the training set, so that all processes see the same scores.")
+    if ours is not None and theirs is not None and (theirs.mesh != ours.mesh or not {*theirs.axis} <= {*ours.axis}):
+        raise ValueError("it is sharded over another mesh or other axes than the training set.")
 
 
 def stored(data: Dataset) -> Dataset:
@@ -163,17 +207,18 @@ def given_rows(data: Dataset, value: Any) -> int:
         return data.num_rows
     if is_traced(data) or not is_local(value):
         return data.num_rows
-    return sum(map(len, _holdings(team_of("", data.placement.mesh), data.placement)[1]))
+    return sum(map(len, _holdings(processes_on("", data.placement.mesh), data.placement)[1]))
 
 
 def checked_margin(data: Dataset, margin: Any) -> Array:
     """`row_arrays.finite` for raw predictions that have `given_rows`."""
+    margin = usable_with(data, margin)
     rows = given_rows(data, margin)
     if not is_traced(margin) and not is_local(margin):
         return jax.jit(row_arrays.finite, static_argnums=(0, 2))("margin", margin, rows, None)
     if rows != data.num_rows:
         assert isinstance(data, Sharded)
-        data = _own_data(data, _holdings(team_of("", data.placement.mesh), data.placement)[1], whole=False)
+        data = _own_data(data, _holdings(processes_on("", data.placement.mesh), data.placement)[1], whole=False)
     return row_arrays.finite("margin", margin, rows, _whole_weight(data) if isinstance(data, Sharded) else data.weight)
 
 
@@ -183,7 +228,7 @@ def into_slots(data: Dataset, value: Any) -> Any:
         return value
     if len(value) == data.num_rows:
         return to_slots(data.placement, value)
-    owners, ids = _holdings(team_of("", data.placement.mesh), data.placement)
+    owners, ids = _holdings(processes_on("", data.placement.mesh), data.placement)
     return ownership.send(owners, data.placement, _places(ids), value)
 
 
@@ -219,8 +264,8 @@ def _bins(data: Dataset) -> dict[str, Any]:
     return {"X": bins.schema, "the bins (see fit_joint_bins)": digest(repr(bins.layout), *jax.tree.leaves(bins))}
 
 
-def _holdings(team: ProcessGroup, placement: Placement) -> tuple[ShardOwnership, list[np.ndarray]]:
-    owners = ownership.find_owners(team, placement.mesh, placement.axis)
+def _holdings(processes: ProcessGroup, placement: Placement) -> tuple[ShardOwnership, list[np.ndarray]]:
+    owners = ownership.find_owners(processes, placement.mesh, placement.axis)
     return owners, ownership.held_ids(owners, placement)
 
 
@@ -289,7 +334,7 @@ def _hash_rows(words: Array, ids: Array) -> Array:
 
 def _joint_fingerprint(owners: ShardOwnership, data: Dataset, ids: np.ndarray) -> np.uint32:
     """The fingerprint that one process would have found for all the rows."""
-    shares = owners.team.gather([int(_hash_rows(data.words, ids)), bool(data.fingerprint)])
+    shares = owners.processes.gather([int(_hash_rows(data.words, ids)), bool(data.fingerprint)])
     value = np.uint32(sum(share for share, _ in owners.distinct(shares)) % 2**32)
     for table in jax.tree.leaves(data.bins):
         value = hashing.draw(value, np.asarray(hash_table(table)))

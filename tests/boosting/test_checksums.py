@@ -191,7 +191,7 @@ def test_the_checksums_of_many_rows_are_equal_on_any_mesh(data, monkeypatch):
         assert_same_bytes(found, whole)
 
 
-def test_a_state_pickled_without_checksums_goes_on(state, data):
+def test_a_state_pickled_without_checksums_can_be_continued(state, data):
     old = jax.tree.map(lambda array: array, state)
     del vars(old)["checksums"]
     old = pickle.loads(pickle.dumps(old))

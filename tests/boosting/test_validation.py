@@ -1,4 +1,4 @@
-"""Validation sets, early stopping and going on from a model."""
+"""Validation sets, early stopping and warm starts."""
 
 import collections
 
@@ -10,7 +10,7 @@ from runs import HELD_OUT, ROWS, RUNS, SAMPLED, assert_same_bytes
 from sharded_runs import mesh
 
 import hessboost_jax as hb
-from hessboost_jax._boosting import validation
+from hessboost_jax._boosting import early_stopping
 from hessboost_jax._objectives.links import OutputSpec
 
 HASTY = SAMPLED.replace(learning_rate=0.7, min_child_samples=2)
@@ -48,7 +48,7 @@ def test_patience_keeps_the_best_round_over_several_calls():
     found = [history["train"][name][best - 1] for name in ("logloss", "hits")]
     np.testing.assert_allclose(found, expected, rtol=1e-5)  # Float32.
 
-    # A stopped state is the state of a shorter run, and can go on.
+    # A stopped state is the state of a shorter run, and can be continued.
     unstopped = train_watched(runs.start("binary", data), data, valid, 99)[0]
     for _ in range(best // 10):
         unstopped = train_watched(unstopped, data, valid, 99)[0]
@@ -93,7 +93,7 @@ def test_early_stopping_passes_over_the_training_set():
 def test_a_checkpoint_with_a_best_score_of_the_training_set_ends_by_that_set(tmp_path, monkeypatch):
     pytest.importorskip("orbax.checkpoint")
     with monkeypatch.context() as patch:
-        patch.setattr(validation, "watched_set", lambda *_: 0)
+        patch.setattr(early_stopping, "watched_set", lambda *_: 0)
         expected = training_rows_first(num_rounds=20)
         training_rows_first(num_rounds=3, checkpoint=tmp_path / "first")
     assert_same_bytes(training_rows_first(num_rounds=20, checkpoint=tmp_path / "first"), expected)
@@ -117,7 +117,7 @@ def test_which_sets_are_the_training_set():
         ((data, hb.dataset(data.bins, x[::-1], y), valid), 1),
         ((data, words, valid), 1),
     ]:
-        assert validation.watched_set(data, sets) == expected
+        assert early_stopping.watched_set(data, sets) == expected
 
 
 @pytest.mark.slow
@@ -172,7 +172,7 @@ def test_init_finds_the_margin_of_a_model_with_the_same_bins(name):
 
 
 @pytest.mark.parametrize("name", ["regression", runs.slow("huber-dart")])
-def test_going_on_with_new_rows_levels_and_a_larger_tree(name):
+def test_a_warm_start_with_new_rows_levels_and_a_larger_tree(name):
     x, (new_x, new_y, _) = runs.arrays(name)[0], runs.arrays(name, seed=7)
     old = runs.fit("categories", num_rounds=10)[0]
     old = old.replace(head=runs.fitted(name)[0].head)
