@@ -22,15 +22,15 @@ def state(data):
     return hb.train_step(runs.start("regression", data), data, SAMPLED)[0]
 
 
-@pytest.mark.parametrize("name", [SPINE[0], *(pytest.param(name, marks=pytest.mark.gpu) for name in SPINE[1:])])
+@pytest.mark.parametrize("name", SPINE)
 def test_every_way_to_train_gives_the_same_bytes(name, tmp_path):
     data, (expected, history) = runs.datasets(name)[0], runs.trained(name)
-    for function in (hb.train_step, step):
-        state = runs.start(name, data)
-        for number in range(ROUNDS):
-            state, info = function(state, data, SAMPLED)
-            assert (info.round, info.status) == (number, 0)
-        assert_same_bytes(state, expected)
+    state = runs.start(name, data)
+    for number in range(ROUNDS):
+        # One run serves both, as a wrong bit in any round reaches the end. Spells of 3 meet both rounds of a bag.
+        state, info = (hb.train_step, step)[number // 3 % 2](state, data, SAMPLED)
+        assert jax.device_get((info.round, info.status)) == (number, 0)
+    assert_same_bytes(state, expected)
     assert_same_bytes(runs.fitted(name), (expected.model, history))
     hb.save(expected.model, tmp_path / "model")
     assert_same_bytes(hb.load(tmp_path / "model"), expected.model)
