@@ -14,7 +14,7 @@ class SupportsArray(Protocol):
     def __array__(self) -> np.ndarray: ...
 
 
-class Frame(Protocol):
+class DataFrame(Protocol):
     """A pandas or Polars `DataFrame`, or an Arrow `Table`."""
 
     @property
@@ -35,9 +35,9 @@ ArrayLike: TypeAlias = jax.Array | np.ndarray | SupportsArray | Sequence[Any]
 """An array, a column of a frame, or nested lists."""
 Scalar: TypeAlias = float | np.number | np.ndarray | jax.Array
 """One number, which may be traced."""
-Features: TypeAlias = ArrayLike | Frame | SparseMatrix
+Features: TypeAlias = ArrayLike | DataFrame | SparseMatrix
 """`X`: [rows, features]."""
-RowValues: TypeAlias = ArrayLike | Frame
+RowValues: TypeAlias = ArrayLike | DataFrame
 """Something for each row, such as weights: an array, a column, or a frame of them."""
 PyTree: TypeAlias = Any
 """Arrays in any nesting of containers that JAX knows."""

@@ -26,6 +26,9 @@ def pytest_configure(config):
     import jax
 
     jax.config.update("jax_num_cpu_devices", 8)
+    # Users may turn these on, so the library must not lean on implicit promotion.
+    jax.config.update("jax_numpy_dtype_promotion", "strict")
+    jax.config.update("jax_numpy_rank_promotion", "raise")
     if config.getoption("--quick-compile") and not config.getoption("--gpu"):
         flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
         if jax.__version_info__[:2] == (0, 10):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,14 +19,13 @@ from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._data.inputs import check_features, prepare
 from hessboost_jax._data.schema import device_keys
 from hessboost_jax._data.sparse import Sparse
-from hessboost_jax._fit.fit import with_classes
 from hessboost_jax._grower.leaf_values import Renewal, follows_sorted_split, leaf_totals, leaf_values
 from hessboost_jax._model import traversal
 from hessboost_jax._model.model import Model, Trees, check_single
 from hessboost_jax._model.predict import leaf_index
 from hessboost_jax._numerics import floats
 from hessboost_jax._numerics.pytrees import is_traced, off_mesh
-from hessboost_jax._objectives.resolve import check_labels, resolve_objective
+from hessboost_jax._objectives.resolve import check_labels, resolve_objective, with_classes
 from hessboost_jax._objectives.smooth import flush, mul
 from hessboost_jax._objectives.task import ResolvedObjective, row_weights, with_offset
 from hessboost_jax._settings import checks
@@ -84,7 +83,7 @@ def refit(
     fields: dict[str, Any] = dict.fromkeys(("bins", "y", "weight", "offset", "margin", "queries"))
     data = Dataset(**fields, words=jnp.zeros((row_arrays.count_rows(x), 0), jnp.int32), fingerprint=jnp.uint32(1))
     data = data.replace(y=y, weight=weight, group=group, offset=offset)
-    config = with_classes(config, data, model)
+    config = with_classes(config, data, model.num_outputs)
     objective = resolve_objective(config, data)
     check_labels(objective, data)
     refuse_other_model(model, config, objective.head, model.max_rounds)
@@ -95,7 +94,7 @@ def refit(
     trees = model.max_rounds * model.leaves.shape[1]
     if isinstance(x, Sparse | np.ndarray) and not is_traced(model) and x.shape[1] > max(trees, _MANY_FEATURES):
         # Each row's leaves take less room than its features would.
-        reached = leaf_index(model, x).T.reshape(model.max_rounds, -1, len(x))
+        reached = leaf_index(model, cast(Features, x)).T.reshape(model.max_rounds, -1, len(x))
         return _refit(model, None, reached, data, config, hyper, tables)
     return _refit(model, prepare(model.schema, x), None, data, config, hyper, tables)
 
@@ -146,7 +145,7 @@ def _round_values(
     renewal = None
     if objective.leaf_quantiles is not None:
         residuals = flush(data.y).reshape(data.num_rows, -1).T - head.by_output(margin)
-        renewal = Renewal(residuals, objective.leaf_quantiles, weight, leaf)
+        renewal = Renewal(residuals, objective.leaf_quantiles, weight, leaf, factor=objective.quantile_weights(data))
     return leaf_values(
         trees,
         jax.vmap(lambda terms, leaf: leaf_totals(terms, leaf, size))(terms, leaf),

@@ -30,6 +30,7 @@ class Gradients(NamedTuple):
     Attributes:
         constant_hessian: Whether every Hessian is 1.
         residuals: If given, each output's leaves are renewed as its entry in `quantiles` of these.
+        quantile_weights: As `Renewal.factor`.
         log_link: If given, the loss whose minimum no leaf's step may pass.
     """
 
@@ -38,6 +39,7 @@ class Gradients(NamedTuple):
     constant_hessian: bool = False
     residuals: Array | None = None
     quantiles: tuple[float, ...] = ()
+    quantile_weights: Array | None = None
     log_link: LogLink | None = None
 
 
@@ -116,7 +118,8 @@ def fit_round(
     )
     renewal = None
     if gradients.residuals is not None:
-        renewal = Renewal(gradients.residuals, gradients.quantiles, jnp.where(active, weight, 0), grown.leaf, data.axis)
+        weight, factor = jnp.where(active, weight, 0), gradients.quantile_weights
+        renewal = Renewal(gradients.residuals, gradients.quantiles, weight, grown.leaf, data.axis, factor)
     values = leaf_values(
         trees,
         grown.sums.reshape(count, -1, plan.leaves).swapaxes(1, 2),

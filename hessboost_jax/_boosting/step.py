@@ -187,7 +187,8 @@ def _prepare(state: State, hyper: Hyper, wanted: Array | bool) -> tuple[State, H
     """The state with any new faults, the settings on the device, and whether the round goes ahead."""
     hyper, in_range = on_device(status.refuse_derivatives(hyper))
     faults = flag(Fault.SETTING, ~in_range | status.has_conflict(state.config, hyper))
-    state = record_status(state, (faults | flag(Fault.FULL, state.round >= state.model.max_rounds)) * wanted)
+    faults |= flag(Fault.FULL, state.round >= state.model.max_rounds)
+    state = record_status(state, jnp.where(wanted, faults, 0))
     return state, hyper, (state.status == 0) & wanted
 
 
@@ -212,7 +213,9 @@ def boost(
     if objective.leaf_quantiles is not None:
         y = floats.flush(data.y).reshape(data.num_rows, -1).T
         gradients = gradients._replace(
-            residuals=y - objective.head.by_output(margin), quantiles=objective.leaf_quantiles
+            residuals=y - objective.head.by_output(margin),
+            quantiles=objective.leaf_quantiles,
+            quantile_weights=objective.quantile_weights(data),
         )
     return _add_round(state, data, hyper, gradients, enabled, dropped, columns)
 

@@ -39,7 +39,7 @@ def refuse_rows(name: str, values: Any, good: np.ndarray, rule: str, among: np.n
         raise ValueError(f"{name} must be {rule}, but row {row} is {np.asarray(values)[row]}{others}.")
 
 
-def plain(name: str, value: Any) -> Any:
+def from_frame(name: str, value: Any) -> Any:
     """A series or a frame of numbers as a NumPy array, with NaN for its nulls. Anything else stays as it is."""
 
     def numbers(column: Column) -> np.ndarray:
@@ -77,7 +77,7 @@ def query_ids(group: Any) -> Any:
 
 
 def _per_row(name: str, value: Any, rows: int) -> Any:
-    value = numeric_array(name, plain(name, value))
+    value = numeric_array(name, from_frame(name, value))
     if value.ndim == 0 or len(value) != rows or 0 in value.shape:
         raise ValueError(f"{name} must have one entry for each of the {rows} rows; got shape {value.shape}.")
     return value

@@ -96,7 +96,7 @@ def describe(trees: Trees, values: Array, used: Array) -> tuple[Splits, Array]:
         return (
             _at(parent, above),
             _at(is_left, above),
-            depth + (above >= 0),
+            depth + (above >= 0).astype(jnp.int32),
             jnp.where(nearest, above, earlier),
             jnp.where(nearest, from_left, earlier_left),
             jnp.where(same, passed * jnp.where(from_left, its_share, 1 - its_share), passed),

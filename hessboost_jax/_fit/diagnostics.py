@@ -35,7 +35,7 @@ def warn_if_labels_blur(config: Config, data: Dataset, y: Any) -> None:
     if config.objective not in _IN_LABEL_UNITS or not isinstance(data.y, jax.Array):
         return
     counted = row_arrays.counted(data.weight)
-    labels = np.asarray(row_arrays.plain("y", y), np.float64)[slice(None) if counted is None else counted]
+    labels = np.asarray(row_arrays.from_frame("y", y), np.float64)[slice(None) if counted is None else counted]
     spread = np.ptp(labels, 0)
     if np.any((spread > 0) & (spread < _LEAST_SPREAD * np.abs(labels).max(0))):
         warn(

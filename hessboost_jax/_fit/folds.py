@@ -19,7 +19,7 @@ def assign_folds(folds: Any, split: str | None, y: Any, group: Any, counted: np.
 
     `group` numbers the groups from 0, or is None.
     """
-    folds = row_arrays.flat(row_arrays.plain("folds", folds))
+    folds = row_arrays.flat(row_arrays.from_frame("folds", folds))
     if np.ndim(folds):
         if split is not None:
             raise ValueError(f"split={split!r} has no effect when folds gives each row's fold; leave it out.")

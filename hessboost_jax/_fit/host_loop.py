@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from hessboost_jax._boosting import loop, schedules, validation
+from hessboost_jax._boosting import early_stopping, loop, schedules, validation
 from hessboost_jax._boosting.start import init
 from hessboost_jax._boosting.state import check
 from hessboost_jax._fit.diagnostics import warn_if_coarse
@@ -45,7 +45,7 @@ def train_in_chunks(run: Run) -> tuple[Model, History]:
         if run.num_rounds and state.best.score == np.inf:
             name = list(run.valid)[watched or 0]
             raise ValueError(f"The first metric on valid[{name!r}] was never finite, so no round is the best.")
-        state = validation.restore_best(state)
+        state = early_stopping.restore_best(state)
     rest = np.full(run.num_rounds - done, np.nan, np.float32)
     history = {name: {key: np.append(curve, rest) for key, curve in each.items()} for name, each in history.items()}
     return unpad(trim(state.model), run), history
@@ -57,7 +57,7 @@ def _watched_set(run: Run, position: Position) -> int:
     A checkpoint can hold a best score of the training set, which no other set's can be compared with. Such a run ends
     by the set that it began with.
     """
-    watched, best = int(validation.watched_set(run.data, tuple(run.valid.values()))), position.state.best
+    watched, best = int(early_stopping.watched_set(run.data, tuple(run.valid.values()))), position.state.best
     if watched and position.done and (rounds := int(best.rounds) - run.first_round) > 0:
         scores = [next(iter(curves.values()))[rounds - 1] for curves in position.history.values()]
         if abs(scores[0]) == abs(float(best.score)) != abs(scores[watched]):

@@ -6,7 +6,6 @@ A check or a warning that is added here reaches all three.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -25,8 +24,8 @@ from hessboost_jax._fit.run import Labels, Metrics, Run, Schedules
 from hessboost_jax._fit.valid_sets import ValidSets, valid_sets, warm_start_margin
 from hessboost_jax._model.model import Model, rounds_on_host
 from hessboost_jax._numerics.pytrees import is_traced
-from hessboost_jax._objectives.metrics import normalise_metrics
 from hessboost_jax._objectives.builtin import names_where
+from hessboost_jax._objectives.metrics import normalise_metrics
 from hessboost_jax._objectives.resolve import check_labels, resolve_objective, with_classes
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config

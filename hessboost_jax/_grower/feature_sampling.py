@@ -12,7 +12,7 @@ from pallas_kernels.best_feature.xla import subsample
 
 
 def _seeds(seed: Array, depth: Array, path: Array) -> tuple[Array, Array]:
-    by_depth, by_node = (hashing.draw(seed, stream) for stream in (Stream.LEVEL_COLUMNS, Stream.NODE_COLUMNS))
+    by_depth, by_node = (hashing.draw(seed, stream) for stream in (Stream.DEPTH_COLUMNS, Stream.NODE_COLUMNS))
     return hashing.draw(by_depth, depth), hashing.draw(by_node, path)
 
 

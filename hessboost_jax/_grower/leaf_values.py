@@ -37,6 +37,7 @@ class Renewal(NamedTuple):
         quantiles: The quantile that each output takes.
         weight: float32[rows]; 0 in rows that take no part.
         leaf: int32[trees, rows].
+        factor: float32[rows], the objective's own factor on `weight`; or None.
     """
 
     residuals: Array
@@ -44,6 +45,7 @@ class Renewal(NamedTuple):
     weight: Array
     leaf: Array
     axis: Axis = None
+    factor: Array | None = None
 
 
 def leaf_values(
@@ -116,7 +118,8 @@ def _step_limit(hyper: Hyper) -> Array:
 
 def _renewed(renewal: Renewal, trees: int, leaves: int) -> Array:
     leaf = jnp.broadcast_to(renewal.leaf, renewal.residuals.shape)
-    by_output = weighted_quantiles(renewal.residuals, renewal.weight, leaf, leaves, renewal.quantiles, renewal.axis)
+    weight = renewal.weight if renewal.factor is None else mul(renewal.weight, renewal.factor)
+    by_output = weighted_quantiles(renewal.residuals, weight, leaf, leaves, renewal.quantiles, renewal.axis)
     return by_output.reshape(trees, -1, leaves).swapaxes(1, 2)
 
 

@@ -162,7 +162,7 @@ def _range(model: Model, rounds: Any) -> tuple[Any, Any] | None:
 def _offset(model: Model, x: Any, offset: Any) -> Any:
     if offset is None:
         return None
-    offset, batch = narrow(numeric_array("offset", row_arrays.plain("offset", offset))), x.shape[:-1]
+    offset, batch = narrow(numeric_array("offset", row_arrays.from_frame("offset", offset))), x.shape[:-1]
     full = batch if model.head.flat else (*batch, model.num_outputs)
     if offset.shape == (*batch, 1):
         offset = offset.reshape(batch)

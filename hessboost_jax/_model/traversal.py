@@ -39,7 +39,7 @@ def read_features(model: Model, values: Array) -> Reader:
 
 def start_sums(model: Model, rows: int, with_base: Array | bool = True) -> Array:
     """float32[outputs, rows] before any tree is added. A random forest adds its base after dividing."""
-    base = jnp.where(with_base, model.starting_margin, 0) * (not model.averaged)
+    base = jnp.where(with_base & (not model.averaged), model.starting_margin, 0)
     return jnp.broadcast_to(floats.flush(base)[:, None], (model.num_outputs, rows))
 
 

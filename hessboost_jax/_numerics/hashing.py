@@ -17,7 +17,7 @@ class Stream(enum.IntEnum):
     ROUNDING = 2
     ROWS = 3
     TREE_COLUMNS = 4
-    LEVEL_COLUMNS = 5
+    DEPTH_COLUMNS = 5
     NODE_COLUMNS = 6
     DROP = 7
     FOLDS = 8

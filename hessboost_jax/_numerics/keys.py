@@ -59,7 +59,9 @@ def _count_in_blocks(tables: Array, table: Array, keys: Array) -> Array:
             # The answer is one of `choices` places from `place` on.
             place, choices = carry
             half = choices >> 1
-            return place + half * (cpu_loops.gather(tables.ravel(), place + (half - 1)) < own), choices - half
+            return place + half * (cpu_loops.gather(tables.ravel(), place + (half - 1)) < own).astype(
+                half.dtype
+            ), choices - half
 
         place = cpu_loops.repeat(size.bit_length(), halve, (first, jnp.int32(size + 1)))[0]
         return cpu_loops.write(counts, place - first, number * height)

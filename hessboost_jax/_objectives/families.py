@@ -45,7 +45,7 @@ def on_residual(
     head: OutputSpec,
     slope: Callable[[Array, Array, Hyper], Array],
     leaf_quantiles: Any = None,
-    quantile_weights: Callable[[Dataset], Array] | None = None,
+    quantile_weights: Callable[[Dataset], Array | None] = lambda _: None,
 ) -> ResolvedObjective:
     """An objective whose gradient is `slope(margin - label, label, hyper)` and whose Hessian is taken as 1.
 
@@ -61,7 +61,7 @@ def on_residual(
             return mean(head, residuals(head, data), data)
         one_group = jnp.zeros((head.outputs, data.num_rows), jnp.int32)
         values = head.by_output(residuals(head, data))
-        weight = data.row_weights if quantile_weights is None else mul(data.row_weights, quantile_weights(data))
+        weight = data.row_weights if (factor := quantile_weights(data)) is None else mul(data.row_weights, factor)
         return weighted_quantiles(values, weight, one_group, 1, leaf_quantiles, data.axis)[:, 0]
 
     return ResolvedObjective(

@@ -115,7 +115,7 @@ def _around_ties_across(rising: Array, running: tuple[Array, Array], axis: tuple
         place = jnp.concatenate([*places, jnp.full((len(rising), 1), rising.shape[1], places[0].dtype)], 1)
         more_high, more_low = (jnp.take_along_axis(word, place, 1) for word in words)
         low += more_low
-        return lax.ppermute((theirs, *words), axis, ring), high + more_high + (low < more_low), low
+        return lax.ppermute((theirs, *words), axis, ring), high + more_high + (low < more_low).astype(high.dtype), low
 
     visitor = (rising, *(jnp.pad(word, ((0, 0), (1, 0))) for word in running))
     zeros = [jnp.zeros((len(rising), 2 * rising.shape[1] + 1), word.dtype) for word in running]

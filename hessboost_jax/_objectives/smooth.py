@@ -32,8 +32,8 @@ sigmoid_pair = _with_rules(floats.sigmoid_pair, lambda dx, y, x: (dx * y[0] * y[
 mul = _with_rules(floats.mul, lambda da, y, a, b: da * b, lambda db, y, a, b: a * db)
 _mean = _with_rules(
     lambda x, weight: sums.mean(x, weight),
-    lambda dx, y, x, weight: (dx * (weight / weight.sum())).sum(-1),
-    lambda dw, y, x, weight: (dw * ((x - y[..., None]) / weight.sum())).sum(-1),
+    lambda dx, y, x, weight: (dx * jnp.broadcast_to(weight / weight.sum(), dx.shape)).sum(-1),
+    lambda dw, y, x, weight: (jnp.broadcast_to(dw, x.shape) * ((x - y[..., None]) / weight.sum())).sum(-1),
 )
 
 

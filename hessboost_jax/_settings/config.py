@@ -11,8 +11,8 @@ from hessboost_jax._numerics.pytrees import Replaceable
 from hessboost_jax._objectives.builtin import DEFINITIONS, ObjectiveName, objectives_by_setting
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.hyper import RANGES
-from hessboost_jax._typing import BackendName
 from hessboost_jax._settings.objective import Objective
+from hessboost_jax._typing import BackendName
 from pallas_kernels.runtime.backends import BACKENDS
 
 OBJECTIVES = tuple(DEFINITIONS)

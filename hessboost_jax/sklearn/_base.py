@@ -161,7 +161,7 @@ class Estimator(Parameters, BaseEstimator):
 
 def as_numbers(name: str, value: Any) -> Any:
     """`value` with NaN for what is null or masked. scikit-learn's checks would drop a mask."""
-    return numeric_array(name, value) if isinstance(value, np.ma.MaskedArray) else row_arrays.plain(name, value)
+    return numeric_array(name, value) if isinstance(value, np.ma.MaskedArray) else row_arrays.from_frame(name, value)
 
 
 def as_weights(weight: Any, rows: int) -> np.ndarray:

@@ -122,7 +122,7 @@ def test_every_kind_of_objective_has_the_slopes_of_finite_differences(name):
     lean, pull = rng.uniform(0, 1, len(y)), rng.uniform(0, 1, model.leaves.shape)
 
     def score(t):
-        moved = columns | {"weight": columns["weight"] * (1 + t[0] * lean * (name != "quantiles"))}
+        moved = columns | {"weight": columns["weight"] * (1 + t[0] * lean * float(name != "quantiles"))}
         if name == "poisson":
             moved["offset"] = columns["offset"] + t[3] * lean
         settings = hyper.replace(learning_rate=0.2 + t[1] / 20, reg_lambda=5 + 4 * t[2], loss_params=1.5 + t[3])
@@ -143,7 +143,9 @@ def test_members_of_a_sweep_with_a_schedule_equal_runs_alone():
     weights = columns["weight"] * np.random.default_rng(0).poisson(1, (2, len(y)))
 
     def run(weight):
-        return hb.refit(model, x, y, config, hyper, weight=weight, schedule=lambda number: 0.5 * (number < 3))
+        return hb.refit(
+            model, x, y, config, hyper, weight=weight, schedule=lambda number: jnp.where(number < 3, 0.5, 0)
+        )
 
     members = jax.vmap(run)(weights)
     runs.assert_same_bytes(jax.tree.map(lambda array: array[1], members), run(weights[1]))

@@ -19,6 +19,8 @@ SCHEDULE = {
     "colsample_bytree": optax.cosine_decay_schedule(1.0, 10, alpha=0.5),
     "min_child_samples": optax.piecewise_constant_schedule(40, {5: 0.25}),
 }
+# optax's schedules promote their count implicitly.
+SCHEDULE = {name: jax.numpy_dtype_promotion("standard")(function) for name, function in SCHEDULE.items()}
 HYPERS = hb.grid(runs.SAMPLED, learning_rate=[0.1, 1.0]).replace(
     max_leaves=np.array([5, 0]), max_depth=np.array([0, 3]), subsample=np.array([0.6, 0.9])
 )

@@ -17,7 +17,7 @@ HASTY = SAMPLED.replace(learning_rate=0.7, min_child_samples=2)
 
 
 def hits(prediction, y, weight):
-    return (weight * ((prediction > 0.5) == y)).sum() / weight.sum()
+    return jax.numpy.where((prediction > 0.5) == (y > 0), weight, 0).sum() / weight.sum()
 
 
 METRICS = ["auc", "logloss", hb.Metric(hits, higher_is_better=True)]

@@ -119,7 +119,7 @@ def test_what_the_schema_remembers(model, tmp_path):
 def test_going_on_with_new_levels(model):
     # Bergen sorts among the old levels, Oslo is gone, and the columns come in another order.
     later = as_polars(lists(1, ["Bergen", "Zürich", "oslo"]))
-    y = hb.predict(model, later) + 5 * (later["town"] == "Bergen").fill_null(False).to_numpy()
+    y = np.asarray(hb.predict(model, later)) + 5 * (later["town"] == "Bergen").fill_null(False).to_numpy()
     longer = hb.fit(later[:, ::-1], y, CONFIG, FREE, num_rounds=20, model=model)
     assert longer.feature_names == model.feature_names
     np.testing.assert_allclose(hb.predict(longer, later), y, atol=1e-3)  # Twenty half steps, in float32.

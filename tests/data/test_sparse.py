@@ -54,7 +54,7 @@ def test_every_call_in_blocks(monkeypatch, tmp_path):
         return hb.dataset(bins, x, Y), hb.predict(model, x, offset=Y), hb.leaf_index(model, x)
 
     expected = results(X)
-    for module in ("_trees.blocks", "_data.dataset"):
+    for module in ("_model.blocks", "_data.dataset"):
         monkeypatch.setattr(sys.modules[f"hessboost_jax.{module}"], "_BLOCK_CELLS", 70 * 80)
     monkeypatch.setattr(sys.modules["hessboost_jax._data.inputs"], "_SAMPLE_CELLS", ROWS * 16)
     np.save(tmp_path / "x.npy", X.astype(">f8"))

@@ -90,7 +90,10 @@ def with_rows(model, change):
     "change",
     [
         pytest.param(lambda model: with_rows(model, lambda rows: rows.at[2:].set(0)), id="some trees have no counts"),
-        pytest.param(lambda model: with_rows(model, lambda rows: rows * (rows > 60)), id="empty leaves and branches"),
+        pytest.param(
+            lambda model: with_rows(model, lambda rows: rows * (rows > 60).astype(rows.dtype)),
+            id="empty leaves and branches",
+        ),
         pytest.param(lambda model: with_rows(model, lambda rows: rows**4 // 8), id="lopsided covers"),
         pytest.param(lambda model: model.replace(num_rounds=model.num_rounds - 2), id="trees past the last round"),
     ],

@@ -99,9 +99,9 @@ def test_dart_going_on_from_a_model_with_other_bins(tmp_path, rounds_asked):
 def test_only_the_rounds_to_come_may_have_another_schedule(tmp_path, monkeypatch):
     run = loop.run  # Without its tables, so that the loop is not compiled once more.
     monkeypatch.setattr(loop, "run", lambda *arguments: run(*arguments[:5], {}, *arguments[6:]))
-    fit(tmp_path, num_rounds=4, schedule=lambda number: 0.5 + 0 * number)
+    fit(tmp_path, num_rounds=4, schedule=lambda number: 0.5)
     with pytest.raises(ValueError, match="schedule of learning_rate gave other values in the first 4 rounds"):
-        fit(tmp_path, num_rounds=5, schedule=lambda number: 0.5 * (number < 3))
+        fit(tmp_path, num_rounds=5, schedule=lambda number: jax.numpy.where(number < 3, 0.5, 0))
     fit(tmp_path, num_rounds=5, schedule=lambda number: 0.5 * (number < 4))
     assert len(names(tmp_path)) == 2
 

@@ -58,7 +58,7 @@ def compare(grow, config, bins, grad, hess, active, max_leaves=24, max_depth=0, 
     depth = max_depth or config.max_depth or 99
     limits = oracle.Limits(max_leaves, depth, config.growth == "depthwise", *(getattr(hyper, name) for name in names))
     splits, leaf = oracle.grow(bins, g, h, active, limits)
-    shape, count = grown.shape, len(splits)
+    shape, count = grown.tree, len(splits)
     assert shape.num_leaves == count + 1
     found = list(zip(shape.feature, shape.cut >> 1, shape.cut & 1 == 1, strict=True))
     assert found[:count] == [split[1:] for split in splits]

@@ -118,7 +118,7 @@ def test_search_and_leaf_sums_over_two_outputs():
     rng = np.random.default_rng(2)
 
     def score(left, right, total, rule, column):
-        gain = ((left[0][0] * 3 + right[0][1] + total[0][0]).sum(0) & 63) + rule[0] + column
+        gain = ((left[0][0] * 3 + right[0][1] + total[0][0]).sum(0) & 63).astype(np.float32) + rule[0] + column
         return jnp.where(gain > 50, gain, np.float32(-1)), left[0][1][0] >= right[0][1][1]
 
     def digits(values, factor):

@@ -20,7 +20,7 @@ def compare(backend, packing, bins, values, order, runs, levels=None):
         rows = order[member, begin : begin + size]
         rows = rows[rows >= 0]
         np.add.at(expected[member, slot, pair], (bins[rows] % 256, windows[rows]), values[member, pair, rows, None])
-    accumulate = jax.jit(functools.partial(backend.accumulate, packing=packing, levels=levels))
+    accumulate = jax.jit(functools.partial(backend.accumulate, packing=packing, packed_levels=levels))
     arrays = (np.zeros_like(expected), jax.jit(packing.pack)(bins.astype(np.int32)), values, order, runs)
     found = np.asarray(accumulate(*(array.astype(np.int32) for array in arrays)))
     used = np.r_[: packing.narrow, packing.narrow_windows + np.arange(sum(packing.wide) // 256)]

@@ -47,7 +47,7 @@ def awkward(x, at):
     for i, j in ((first[0], first[1]), (at[1, 0], at[0, 2])):
         results += [lax.dynamic_slice(x, (i, j, i), (2, 2, 3)), lax.dynamic_slice_in_dim(x, i, 2, 1)]
         results.append(lax.dynamic_update_slice(x, -x[:2, :2, :3], (i, j, i)))
-        results.append(lax.switch(i, [lambda: x, lambda: x[at[1, 1]] + x[::-1], lambda: ~x]))
+        results.append(lax.switch(i, [lambda: x, lambda: x[at[1, 1]][None] + x[::-1], lambda: ~x]))
     results += lax.sort((x & 1, x >> 30, x & 6, x), 1, num_keys=3)
     results += [x.view(jnp.uint8), x.view(jnp.uint16), lax.shift_right_logical(x, x & 31)]
     return results, lax.scan(lambda x, at: (x.at[at].add(1), x[at[0]]), x, at)

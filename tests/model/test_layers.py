@@ -62,7 +62,9 @@ def test_an_adamw_step_over_a_whole_model_moves_no_split():
 
         # Weight decay would shrink every float array, whatever its gradient.
         floats = jax.tree.map(lambda array: array if jnp.issubdtype(array.dtype, jnp.floating) else None, model)
-        updates, _ = optimiser.update(jax.grad(score)(floats), optimiser.init(floats), floats)
+        grads = jax.grad(score)(floats)
+        with jax.numpy_dtype_promotion("standard"):  # optax needs it.
+            updates, _ = optimiser.update(grads, optimiser.init(floats), floats)
         return merged(optax.apply_updates(floats, updates))
 
     moved = step(model)
@@ -144,7 +146,7 @@ def test_a_field_of_a_flax_nnx_module():
             self.embed = nnx.Embed(7 * 12, 1, rngs=nnx.Rngs(0))
 
         def __call__(self, x):
-            embedded = self.embed(hb.leaf_index(self.trees, x) + 12 * jnp.arange(7)).sum((-1, -2))
+            embedded = self.embed(hb.leaf_index(self.trees, x) + 12 * jnp.arange(7)[None]).sum((-1, -2))
             return hb.predict(hb.with_leaves(self.trees, self.leaves[...]), x) + embedded
 
     @nnx.jit

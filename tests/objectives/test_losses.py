@@ -76,7 +76,7 @@ def test_a_gaussian_with_pytree_labels_and_swept_parameters():
     x, known = rng.uniform(-1, 1, (4000, 2)).astype(np.float32), rng.normal(0, 5, 4000)
     mean, scale = np.sign(x[:, 0]), np.where(x[:, 1] > 0, 2.0, 0.5)
     data = hb.dataset(hb.fit_bins(x, max_bins=16), x, {"value": known + rng.normal(mean, scale), "known": known})
-    objective = hb.Objective(gaussian, outputs=2, link=mean_and_scale, start=lambda y, weight: jnp.array([0, 0.2]))
+    objective = hb.Objective(gaussian, outputs=2, link=mean_and_scale, start=lambda y, weight: jnp.array([0.0, 0.2]))
     state = hb.init(jax.random.key(0), hb.Config(objective=objective, max_leaves=3), data, 40)
     hypers = hb.grid(hb.Hyper(learning_rate=0.2), loss_params=[{"shrink": 0.0}, {"shrink": 1000.0}])
     states, _ = jax.vmap(lambda hyper: hb.train(state, data, hyper, 40))(hypers)
@@ -90,7 +90,7 @@ def test_a_gaussian_with_pytree_labels_and_swept_parameters():
 def cox(margin, y, weight, params):
     """The gradient of Cox's partial likelihood, with no tied times, and its usual bound on the Hessian."""
     order = jnp.argsort(y["time"])
-    risk, weight, event = jnp.exp(margin)[order], weight[order], y["event"][order]
+    risk, weight, event = jnp.exp(margin)[order], weight[order], y["event"][order].astype(margin.dtype)
     at_risk = lax.cumsum(weight * risk, reverse=True)
     expected = risk * jnp.cumsum(weight * event / jnp.where(at_risk > 0, at_risk, 1))
     back = jnp.argsort(order)

@@ -2,6 +2,7 @@
 
 import re
 
+import jax
 import paths
 import pytest
 
@@ -23,7 +24,8 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     names = {"__name__": page}
     for number, block in enumerate(EXAMPLES[page], 1):
-        exec(compile(block, f"{page}.md, example {number}", "exec"), names)
+        with jax.numpy_dtype_promotion("standard"):  # As users have it, and as optax needs it.
+            exec(compile(block, f"{page}.md, example {number}", "exec"), names)
 
 
 def test_the_api_page_lists_the_public_names():
