@@ -42,7 +42,7 @@ class ResolvedObjective:
         good_labels: `y -> bool` of the same shape, on NumPy or JAX float32; None if any finite label will do.
         constant_hessian: Whether every Hessian is 1 before weighting.
         leaf_quantiles: If set, each output's leaves are this weighted quantile of the residuals.
-        quantile_weights: `data -> float32[rows]`, finite factors on the rows' weights in those quantiles; or `data -> None`.
+        quantile_weights: `data -> float32[rows]`, factors on the rows' weights in those quantiles; or `data -> None`.
         row_loss: `(margin, data, hyper) -> float32[rows]`, a user's own loss, for the metric "loss"; else None.
         log_link: `hyper -> LogLink`, or `hyper -> None` if the loss is not of that family.
     """
