@@ -149,7 +149,7 @@ def test_numbers_that_were_read_as_text_warn(frame, shown):
     for options in ({}, {"sample_size": 20}):
         with pytest.warns(UserWarning, match=f"'a' is text.*{shown}.*na_values") as caught:
             hb.fit_bins(frame, **options)
-        assert [each.filename for each in caught] == [__file__]
+        assert [each.filename for each in caught if each.category is UserWarning] == [__file__]
     assert hb.fit_bins(frame, categorical=["a"]).schema.categorical == (0,)
     with pytest.raises(TypeError, match=f"held numbers in training.*{shown.split(': ')[-1]}"):
         hb.encode(hb.fit_bins(read_csv([1, 2])), frame)
@@ -177,7 +177,7 @@ def test_a_batch_of_unseen_levels_warns_once(call):
     bins = hb.fit_bins(TOWNS, categorical=["code"])
     with pytest.warns(UserWarning, match="'town' .* never saw in 75% .* 'OSLO'.*'code' .* 100% .* 10") as caught:
         CALLS[call](bins, random_model(bins))
-    assert [each.filename for each in caught] == [__file__]
+    assert [each.filename for each in caught if each.category is UserWarning] == [__file__]
 
 
 def warns(bins, x, **columns):

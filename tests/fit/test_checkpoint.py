@@ -102,7 +102,7 @@ def test_only_the_rounds_to_come_may_have_another_schedule(tmp_path, monkeypatch
     fit(tmp_path, num_rounds=4, schedule=lambda number: 0.5)
     with pytest.raises(ValueError, match="schedule of learning_rate gave other values in the first 4 rounds"):
         fit(tmp_path, num_rounds=5, schedule=lambda number: jax.numpy.where(number < 3, 0.5, 0))
-    fit(tmp_path, num_rounds=5, schedule=lambda number: 0.5 * (number < 4))
+    fit(tmp_path, num_rounds=5, schedule=lambda number: jax.numpy.where(number < 4, 0.5, 0))
     assert len(names(tmp_path)) == 2
 
 
@@ -140,7 +140,7 @@ def changed(array):
         ({"metrics": "mae"}, r"metrics was None and is now \['mae'\]"),
         ({"valid": (VALID[0], -VALID[1], VALID[2])}, r"run: y of valid\['valid'\] differs\. Give"),
         ({"valid": {"test": VALID}}, r"run: valid was \['valid'\] and is now \['test'\]\. Give"),
-        ({"schedule": lambda number: 0.7 + 0 * number}, r"schedule was \[\]"),
+        ({"schedule": lambda number: 0.7}, r"schedule was \[\]"),
         ({"num_rounds": 3}, "has run 4 rounds, which is more than num_rounds=3"),
     ],
 )

@@ -50,7 +50,7 @@ def test_gradients_in_leaves_match_finite_differences_and_are_zero_in_features(o
 
 
 def test_an_adamw_step_over_a_whole_model_moves_no_split():
-    model, optimiser = forest(), optax.adamw(0.1, weight_decay=0.5)
+    model, optimiser = forest(), lenient(optax.adamw(0.1, weight_decay=0.5))
 
     @jax.jit
     def step(model):
@@ -62,9 +62,7 @@ def test_an_adamw_step_over_a_whole_model_moves_no_split():
 
         # Weight decay would shrink every float array, whatever its gradient.
         floats = jax.tree.map(lambda array: array if jnp.issubdtype(array.dtype, jnp.floating) else None, model)
-        grads = jax.grad(score)(floats)
-        with jax.numpy_dtype_promotion("standard"):  # optax needs it.
-            updates, _ = optimiser.update(grads, optimiser.init(floats), floats)
+        updates, _ = optimiser.update(jax.grad(score)(floats), optimiser.init(floats), floats)
         return merged(optax.apply_updates(floats, updates))
 
     moved = step(model)
@@ -90,7 +88,7 @@ def test_leaf_index_into_an_embedding_of_the_leaves_gives_the_predictions():
 
 
 def test_leaves_and_a_network_train_together_to_a_lower_loss_than_either_alone():
-    model, inputs, optimiser = forest(), np.nan_to_num(X[:, :4]), optax.adam(0.03)
+    model, inputs, optimiser = forest(), np.nan_to_num(X[:, :4]), lenient(optax.adam(0.03))
     start = {"leaves": 0 * hb.leaves(model), "net": (jax.random.normal(jax.random.key(0), (4, 4)), jnp.zeros(4))}
 
     def loss(params):
@@ -108,7 +106,7 @@ def test_leaves_and_a_network_train_together_to_a_lower_loss_than_either_alone()
 
         return loss(jax.lax.fori_loop(0, 300, step, (start, optimiser.init(start)))[0])
 
-    together, *alone = (train({"leaves": a, "net": b}) for a, b in [(1, 1), (1, 0), (0, 1)])
+    together, *alone = (train({"leaves": a, "net": b}) for a, b in [(1.0, 1.0), (1.0, 0.0), (0.0, 1.0)])
     assert together < 0.9 * min(alone)
 
 
@@ -127,7 +125,7 @@ def test_a_field_of_an_equinox_module():
 
     @eqx.filter_jit
     def step(module):
-        optimiser, params = optax.adamw(0.01, weight_decay=0.5), eqx.filter(module, eqx.is_inexact_array)
+        optimiser, params = lenient(optax.adamw(0.01, weight_decay=0.5)), eqx.filter(module, eqx.is_inexact_array)
         updates, _ = optimiser.update(eqx.filter_grad(loss)(module), optimiser.init(params), params)
         moved = eqx.apply_updates(module, updates)
         return moved, loss(moved) < loss(module)
@@ -156,7 +154,7 @@ def test_a_field_of_a_flax_nnx_module():
         return loss
 
     module = Hybrid(forest())
-    optimiser = nnx.Optimizer(module, optax.adamw(0.01), wrt=nnx.Param)
+    optimiser = nnx.Optimizer(module, lenient(optax.adamw(0.01)), wrt=nnx.Param)
     assert step(module, optimiser) > step(module, optimiser)
     assert np.any(module.leaves[...] != forest().leaves)
     forests.assert_same(module.trees, forest())
