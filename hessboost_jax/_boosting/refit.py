@@ -26,8 +26,8 @@ from hessboost_jax._model.predict import leaf_index
 from hessboost_jax._numerics import floats
 from hessboost_jax._numerics.pytrees import is_traced, off_mesh
 from hessboost_jax._objectives.resolve import check_labels, resolve_objective, with_classes
+from hessboost_jax._objectives.resolved import ResolvedObjective, row_weights, with_offset
 from hessboost_jax._objectives.smooth import flush, mul
-from hessboost_jax._objectives.task import ResolvedObjective, row_weights, with_offset
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import RANGES, Hyper, on_device

@@ -18,7 +18,7 @@ from hessboost_jax._grower.waves import BinnedRows
 from hessboost_jax._model.model import Trees
 from hessboost_jax._numerics import collectives, floats, hashing, keys
 from hessboost_jax._numerics.hashing import Stream
-from hessboost_jax._objectives.task import LogLink
+from hessboost_jax._objectives.resolved import LogLink
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._sharding.part import is_weighted, total_rows
 from pallas_kernels.runtime.dispatch import over_members

@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._numerics import collectives, floats
 from hessboost_jax._numerics.pytrees import is_traced
-from hessboost_jax._objectives.task import ResolvedObjective
+from hessboost_jax._objectives.resolved import ResolvedObjective
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
 

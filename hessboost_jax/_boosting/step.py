@@ -20,7 +20,7 @@ from hessboost_jax._model.model import Model
 from hessboost_jax._numerics import floats
 from hessboost_jax._numerics.pytrees import pytree
 from hessboost_jax._objectives.resolve import resolve_objective
-from hessboost_jax._objectives.task import ResolvedObjective, usable_hessian, with_offset
+from hessboost_jax._objectives.resolved import ResolvedObjective, usable_hessian, with_offset
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.hyper import Hyper, on_device
 from hessboost_jax._sharding.sharded import given_rows, into_slots

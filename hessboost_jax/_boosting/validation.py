@@ -21,7 +21,7 @@ from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._model import traversal
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives.metrics import resolve_metrics
-from hessboost_jax._objectives.task import with_offset
+from hessboost_jax._objectives.resolved import with_offset
 from hessboost_jax._settings.hyper import Hyper, on_device
 from hessboost_jax._sharding.sharded import check_same_mesh, checkable, stored
 

@@ -23,7 +23,7 @@ from hessboost_jax._numerics import floats
 from hessboost_jax._numerics.pytrees import select
 from hessboost_jax._objectives.metrics import resolve_metrics
 from hessboost_jax._objectives.resolve import resolve_objective
-from hessboost_jax._objectives.task import with_offset
+from hessboost_jax._objectives.resolved import with_offset
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
 from pallas_kernels.runtime.dispatch import over_members

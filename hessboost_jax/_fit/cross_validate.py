@@ -20,7 +20,7 @@ from hessboost_jax._fit.run import Labels, Metrics, Schedules
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives.metrics import Scorer, resolve_metrics
 from hessboost_jax._objectives.resolve import resolve_objective
-from hessboost_jax._objectives.task import ResolvedObjective
+from hessboost_jax._objectives.resolved import ResolvedObjective
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.grid import members_of, stack_members

@@ -10,12 +10,13 @@ import numpy as np
 from jax import Array
 
 from hessboost_jax._boosting import schedules
+from hessboost_jax._boosting.modes import mode_of
 from hessboost_jax._data import row_arrays
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._numerics import hashing
 from hessboost_jax._objectives.builtin import names_where
 from hessboost_jax._objectives.resolve import resolve_objective
-from hessboost_jax._objectives.task import with_offset
+from hessboost_jax._objectives.resolved import with_offset
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper, on_device
 from hessboost_jax._settings.objective import Objective
@@ -107,7 +108,7 @@ def _warn_if_delta_is_small(
         return np.broadcast_to(np.asarray(tables.get(name, getattr(hyper, name)), np.float64), rounds)
 
     deltas = np.array([by_round(hyper, "huber_delta") for hyper in hypers])
-    rates = 1 / rounds if config.boosting == "rf" else np.array([by_round(hyper, "learning_rate") for hyper in hypers])
+    rates = 1 / rounds if mode_of(config).averaged else [by_round(hyper, "learning_rate") for hyper in hypers]
     reach = (deltas * rates).sum(1).max()
     if typical > max(reach, _MANY_DELTAS * deltas.max()):
         warn(

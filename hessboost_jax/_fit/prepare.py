@@ -11,6 +11,7 @@ import numpy as np
 
 from hessboost_jax._boosting import schedules
 from hessboost_jax._boosting.loop import check_patience
+from hessboost_jax._boosting.modes import mode_of
 from hessboost_jax._boosting.start import MAX_ROUNDS, refuse_other_model
 from hessboost_jax._boosting.status import refuse_conflicts
 from hessboost_jax._data import row_arrays
@@ -144,7 +145,7 @@ def _config(config: Config | None, model: Model | None) -> Config:
 def _refuse_alike_trees(config: Config, hyper: Hyper, schedule: Mapping[str, Any]) -> None:
     """Raises if a random forest, or any member of a stack of them, samples nothing."""
     unsampled = np.all(np.broadcast_arrays(*(getattr(hyper, name) == 1 for name in _SAMPLING_RATES)), 0)
-    if config.boosting == "rf" and unsampled.any() and not schedule.keys() & set(_SAMPLING_RATES):
+    if mode_of(config).averaged and unsampled.any() and not schedule.keys() & set(_SAMPLING_RATES):
         raise ValueError("boosting='rf' needs subsample or a colsample setting below 1, or every tree would be alike.")
 
 

@@ -23,8 +23,8 @@ from hessboost_jax._grower.overshoot import LogLinkStop
 from hessboost_jax._model.model import Model, Trees
 from hessboost_jax._numerics import floats, keys, sums
 from hessboost_jax._numerics.collectives import Axis
+from hessboost_jax._objectives.resolved import LogLink
 from hessboost_jax._objectives.smooth import div, flush, mul, weighted_quantiles
-from hessboost_jax._objectives.task import LogLink
 from hessboost_jax._settings.hyper import Hyper
 from pallas_kernels.runtime.metal import set_at
 

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from hessboost_jax._objectives.resolved import LogLink
 from hessboost_jax._objectives.smooth import div, flush, log1p, mul
-from hessboost_jax._objectives.task import LogLink
 
 _ROUNDING = 2.0**-20
 """A share that covers the rounding of a leaf's sums and of the few operations on them."""

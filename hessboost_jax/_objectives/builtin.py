@@ -20,8 +20,8 @@ from hessboost_jax._objectives.definition import Definition, Peer
 from hessboost_jax._objectives.families import Pair
 from hessboost_jax._objectives.formula import ScoredRows, deviance, mean_of
 from hessboost_jax._objectives.links import OutputSpec
+from hessboost_jax._objectives.resolved import LogLink, ResolvedObjective
 from hessboost_jax._objectives.smooth import div, exp, flush, log, mul
-from hessboost_jax._objectives.task import LogLink, ResolvedObjective
 from hessboost_jax._settings.hyper import Hyper
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from jax import Array
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._numerics import floats
 from hessboost_jax._objectives.links import OutputSpec
-from hessboost_jax._objectives.task import ResolvedObjective, counted_rows, row_weights, usable_hessian
+from hessboost_jax._objectives.resolved import ResolvedObjective, counted_rows, row_weights, usable_hessian
 from hessboost_jax._settings.functions import prediction_first
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._settings.objective import Objective

@@ -9,7 +9,7 @@ import numpy as np
 from hessboost_jax._objectives.formula import Formula
 from hessboost_jax._objectives.labels import LabelRule
 from hessboost_jax._objectives.links import OutputSpec
-from hessboost_jax._objectives.task import ResolvedObjective
+from hessboost_jax._objectives.resolved import ResolvedObjective
 
 if TYPE_CHECKING:
     from hessboost_jax._settings.config import Config

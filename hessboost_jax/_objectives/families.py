@@ -12,8 +12,8 @@ from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._numerics import collectives, keys
 from hessboost_jax._objectives import smooth
 from hessboost_jax._objectives.links import OutputSpec
+from hessboost_jax._objectives.resolved import LogLink, ResolvedObjective, offsets, row_weights
 from hessboost_jax._objectives.smooth import div, exp, flush, log, mul, sigmoid_pair, weighted_quantiles
-from hessboost_jax._objectives.task import LogLink, ResolvedObjective, offsets, row_weights
 from hessboost_jax._settings.hyper import Hyper
 
 Pair = tuple[Array, Array]

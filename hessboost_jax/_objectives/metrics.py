@@ -19,7 +19,7 @@ from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives import named_metrics
 from hessboost_jax._objectives.builtin import DEFINITIONS
 from hessboost_jax._objectives.formula import Formula, ScoredRows
-from hessboost_jax._objectives.task import ResolvedObjective, counted_rows
+from hessboost_jax._objectives.resolved import ResolvedObjective, counted_rows
 from hessboost_jax._settings import checks, functions
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
@@ -142,15 +142,15 @@ def normalise_metrics(metrics: Any) -> tuple[str | Metric, ...] | None:
     return tuple(result.values())
 
 
-def resolve_metrics(metrics: Any, task: ResolvedObjective, config: Config, data: Dataset) -> tuple[Scorer, ...]:
+def resolve_metrics(metrics: Any, objective: ResolvedObjective, config: Config, data: Dataset) -> tuple[Scorer, ...]:
     """The scorers, once each suits the objective and the data set. Labels are checked too if the host can see them."""
     return tuple(
-        _named(metric, task, config, data) if isinstance(metric, str) else _own(metric, task, data)
-        for metric in normalise_metrics(metrics) or (task.metric,)
+        _named(metric, objective, config, data) if isinstance(metric, str) else _own(metric, objective, data)
+        for metric in normalise_metrics(metrics) or (objective.metric,)
     )
 
 
-def _own(metric: Metric, task: ResolvedObjective, data: Dataset) -> Scorer:
+def _own(metric: Metric, objective: ResolvedObjective, data: Dataset) -> Scorer:
     function, way = functions.prediction_first(metric.function), str(_weight_passing(metric.function))
     if way == "never" and is_weighted(data):
         raise TypeError(
@@ -171,7 +171,7 @@ def _own(metric: Metric, task: ResolvedObjective, data: Dataset) -> Scorer:
 
     def score(margin: Array, data: Dataset, _: Hyper) -> Array:
         (margin, y), weight = all_rows(data, (counted_rows(data, (margin, data.y)), data.row_weights))
-        value = call(margin if metric.raw else task.head.apply_link(margin), y, weight)
+        value = call(margin if metric.raw else objective.head.apply_link(margin), y, weight)
         if not isinstance(value, Array | np.ndarray | np.number | float | int) or jnp.ndim(value):
             raise ValueError(
                 f"Metric {metric.name!r} must return one number for the whole data set; got "
@@ -182,9 +182,11 @@ def _own(metric: Metric, task: ResolvedObjective, data: Dataset) -> Scorer:
     return Scorer(str(metric.name), metric.higher_is_better, score)
 
 
-def _loss(name: str, task: ResolvedObjective) -> Scorer:
-    if (row_loss := task.row_loss) is None:
-        advice = "Pass metrics= with another name or a Metric" if task.metric == "loss" else f"Use {task.metric!r}"
+def _loss(name: str, objective: ResolvedObjective) -> Scorer:
+    if (row_loss := objective.row_loss) is None:
+        advice = (
+            "Pass metrics= with another name or a Metric" if objective.metric == "loss" else f"Use {objective.metric!r}"
+        )
         raise ValueError(f"Metric 'loss' is the mean of an Objective's loss, and this objective has none. {advice}.")
 
     def score(margin: Array, data: Dataset, hyper: Hyper) -> Array:
@@ -193,17 +195,17 @@ def _loss(name: str, task: ResolvedObjective) -> Scorer:
     return Scorer(name, False, score)
 
 
-def _named(name: str, task: ResolvedObjective, config: Config, data: Dataset) -> Scorer:
+def _named(name: str, objective: ResolvedObjective, config: Config, data: Dataset) -> Scorer:
     kind, cutoff = _parse(name)
     if kind == "loss":
-        return _loss(name, task)
-    formula = named_metrics.formula(name, kind, cutoff, task.head, config, data)
+        return _loss(name, objective)
+    formula = named_metrics.formula(name, kind, cutoff, objective.head, config, data)
     if not is_traced(data.y, data.weight) and not isinstance(data, Part):
         _check_labels(name, formula, data)
 
     def score(margin: Array, data: Dataset, hyper: Hyper) -> Array:
         margin, y = counted_rows(data, (floats.flush(margin), floats.flush(data.y)))
-        value = formula.score(ScoredRows(task.head, margin, y, data.row_weights, data.queries, data.axis), hyper)
+        value = formula.score(ScoredRows(objective.head, margin, y, data.row_weights, data.queries, data.axis), hyper)
         readable = collectives.pall(jnp.all(formula.labels.holds(y)) & ~jnp.any(jnp.isnan(margin)), data.axis)
         return jnp.where(readable & ~jnp.isnan(value), value, np.float32("nan"))
 

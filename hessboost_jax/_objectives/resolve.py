@@ -8,7 +8,7 @@ from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives.builtin import DEFINITIONS, names_where
 from hessboost_jax._objectives.custom import custom
-from hessboost_jax._objectives.task import ResolvedObjective
+from hessboost_jax._objectives.resolved import ResolvedObjective
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.objective import Objective
 from hessboost_jax._sharding.part import Part
@@ -26,12 +26,12 @@ def resolve_objective(config: Config, data: Dataset) -> ResolvedObjective:
     return definition.resolve(config, data.y.shape)
 
 
-def check_labels(task: ResolvedObjective, data: Dataset, name: str = "y") -> None:
+def check_labels(objective: ResolvedObjective, data: Dataset, name: str = "y") -> None:
     """Raises if the host can see a label that does not suit the objective."""
-    if task.good_labels is not None and not is_traced(data.y, data.weight) and not isinstance(data, Part):
+    if objective.good_labels is not None and not is_traced(data.y, data.weight) and not isinstance(data, Part):
         with np.errstate(invalid="ignore"):
-            good = task.good_labels(np.asarray(data.y, np.float32))
-        rule = f"{task.label_rule} for objective={task.head.objective!r}"
+            good = objective.good_labels(np.asarray(data.y, np.float32))
+        rule = f"{objective.label_rule} for objective={objective.head.objective!r}"
         row_arrays.refuse_rows(name, data.y, good, rule, row_arrays.counted(data.weight))
 
 

@@ -17,6 +17,11 @@ X, SCORE = runs.table(240, 0)
 CLASSES = OutputSpec("multiclass", 3, False, "softmax")
 
 
+def lenient(optimiser):
+    """Adam promotes its count implicitly, which the tests forbid elsewhere."""
+    return optimiser._replace(update=jax.numpy_dtype_promotion("standard")(optimiser.update))
+
+
 @functools.cache
 def forest(**options):
     return forests.random_model(hb.fit_bins(X, categorical=(5,)), **options)

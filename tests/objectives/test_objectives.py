@@ -12,7 +12,7 @@ from scipy.stats import expectile
 import hessboost_jax as hb
 from hessboost_jax._numerics.selection import weighted_quantiles
 from hessboost_jax._objectives.resolve import check_labels, resolve_objective
-from hessboost_jax._objectives.task import with_offset
+from hessboost_jax._objectives.resolved import with_offset
 from hessboost_jax._settings.hyper import on_device
 
 ROWS = 200
