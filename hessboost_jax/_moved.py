@@ -20,7 +20,12 @@ _OLD_PATHS = {
 
 
 def register() -> None:
-    """Pickle imports a class's module and reads the name from it, so a module that is gone needs only a stand-in."""
+    """Pickle imports a class's module and reads the name from it, so a module that is gone needs only a stand-in.
+
+    So does its package: the import that pickle has under way when this runs looks that up next.
+    """
     for path, cls in _OLD_PATHS.items():
         module, _, name = f"{__package__}.{path}".rpartition(".")
+        package = module.rpartition(".")[0]
+        sys.modules.setdefault(package, types.ModuleType(package))
         setattr(sys.modules.setdefault(module, types.ModuleType(module)), name, cls)

@@ -143,9 +143,12 @@ def store(checkpoint: Checkpoint, snapshot: Snapshot) -> None:
     """Adds a checkpoint, unless the folder is another run's."""
     record = snapshot.fields["run"]
     _newest(checkpoint, record, warn=False)
-    snapshots.write(
-        folder_of(checkpoint), snapshot, checkpoint.keep, lambda fields: not identity.differences(fields["run"], record)
-    )
+
+    def is_own(fields: dict[str, Any]) -> bool:
+        # A state by hand may go on from a run of fit, but cannot tell that it is the same run, so it removes none.
+        return fields["run"].keys() == record.keys() and not identity.differences(fields["run"], record)
+
+    snapshots.write(folder_of(checkpoint), snapshot, checkpoint.keep, is_own)
 
 
 def _newest(checkpoint: Checkpoint, record: identity.Record, warn: bool) -> tuple[Path, dict[str, Any]] | None:

@@ -28,6 +28,7 @@ Record = dict[str, dict[str, Any]]
 _DIGEST = "sha256:"
 _PREFIXES = {"config": "config.", "hyper": "hyper."}
 _HINTS = {"X": " (its values, or its bins)"}
+_FOR_CATEGORIES = ("max_cat_threshold", "max_cat_to_onehot", "cat_smooth", "cat_l2", "min_data_per_group")
 
 
 def of_state(state: State, data: Dataset, hyper: Hyper) -> Record:
@@ -58,9 +59,10 @@ def differences(saved: Record, now: Record) -> list[str]:
         return ["it was written by Checkpoint.save, and lacks the history that fit needs"]
     # A setting that is newer than the checkpoint had, in effect, its default.
     defaults, found = {"config": _config(Config()), "hyper": _hyper(Hyper())}, []
+    unread = () if now["start"]["categorical"] else _FOR_CATEGORIES
     for section, entries in now.items():
         old = defaults.get(section, {}) | saved[section]
-        for name in entries | old:
+        for name in (name for name in entries | old if name not in unread):
             before, after = old.get(name), entries.get(name)
             if before != after and not (" of valid[" in name and old["valid"] != entries["valid"]):
                 found.append(_phrase(_PREFIXES.get(section, "") + name, before, after))

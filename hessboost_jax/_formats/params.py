@@ -43,6 +43,7 @@ class _Draft:
     given: dict[str, str] = dataclasses.field(default_factory=dict)
     unused: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
+    all_defaults: bool = False
 
     def put(self, key: str, value: Any, name: str) -> None:
         if key in self.values and self.values[key] != value:
@@ -92,7 +93,7 @@ def from_params(params: Mapping[str, Any], *, defaults: Literal["ours", "lightgb
     named = _DEFAULTS[checks.choice("defaults", defaults, _DEFAULTS)]
     library = _library(draft, [name for name, value in params.items() if value is not None], named)
     if named is not None:
-        draft.values = names.GENERAL_DEFAULTS[named] | draft.values
+        draft.values, draft.all_defaults = names.GENERAL_DEFAULTS[named] | draft.values, True
     for translate in (_defaults, _objective, _tree_size, _boosting, _sampling, _columns, _metrics):
         translate(draft, library)
     _drop_unused(draft)
@@ -288,7 +289,9 @@ def _metrics(draft: _Draft, library: str | None) -> None:
     values = draft.values
     metrics = ["ndcg" if name == "lambdarank" else name for name in values.pop("metrics", ())]
     # fit refuses metrics without a validation set, so the peer's default is named only where one is implied.
-    if not metrics and library is not None and ("eval_at" in values or values.get("patience")):
+    # Unless it was asked for, it would also collide with a caller's own `metrics=`.
+    implied = "eval_at" in values or (draft.all_defaults and values.get("patience"))
+    if not metrics and library is not None and implied:
         metrics = names.peer_of(values.get("objective", "regression"), library).metric.split()
     for name in metrics:
         if library is not None and name in DEFINITIONS and (note := names.peer_of(name, library).metric_note):

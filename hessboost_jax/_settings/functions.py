@@ -13,18 +13,21 @@ import numpy as np
 
 from hessboost_jax._numerics.pytrees import is_traced
 
-_LABEL_WORDS = re.compile(r"t|gt|y?(true|truth|obs|observed|actuals?|labels?|targets?)")
-_PREDICTION_WORDS = re.compile(r"y?(hat|pred.*|prob.*|scores?|margins?|logits?|raw|est.*|fit.*|out|outputs?)")
+_LABEL_WORDS = re.compile(r"gt|y?(true|truth|obs|observed|actuals?|labels?|targets?)")
+_PREDICTION_WORDS = re.compile(r"p|y?(hat|pred.*|prob.*|scores?|margins?|logits?|raw|estimates?|fitted|outputs?)")
+_NEUTRAL_WORDS = {"y", "ys", "ground", "values", "test", "val", "valid", "train", "eval"}
 
 
-def _label_likeness(name: str) -> int:
-    """2 for a name like `y_true` or `labels`; 1 for `y` or `y_val`, which some give to a model's output; else 0."""
-    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    if any(map(_PREDICTION_WORDS.fullmatch, words)):
-        return 0
-    if any(map(_LABEL_WORDS.fullmatch, words)):
-        return 2
-    return int(bool(words) and words[0] in ("y", "ys") and set(words[1:]) <= {"test", "val", "valid", "train", "eval"})
+def _names_label_first(first: str, second: str) -> bool:
+    """Only on clear evidence: some give `y` to a model's output, and `log_target` may be what a margin stands for."""
+    ours, theirs = (
+        set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())) for name in (first, second)
+    )
+    if not ours or not all(map(_LABEL_WORDS.fullmatch, ours - _NEUTRAL_WORDS)):
+        return False
+    if any(map(_PREDICTION_WORDS.fullmatch, theirs)):
+        return True
+    return bool(ours - _NEUTRAL_WORDS) and not any(map(_LABEL_WORDS.fullmatch, theirs))
 
 
 def prediction_first(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -34,7 +37,7 @@ def prediction_first(function: Callable[..., Any]) -> Callable[..., Any]:
     except (TypeError, ValueError):  # It has no signature.
         return function
     names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    if len(names) < 2 or _label_likeness(names[0]) <= _label_likeness(names[1]):
+    if len(names) < 2 or not _names_label_first(*names[:2]):
         return function
     return lambda prediction, label, *rest, **named: function(label, prediction, *rest, **named)
 

@@ -16,6 +16,7 @@ from hessboost_jax._objectives.builtin import names_where
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._settings.objective import Objective
 from hessboost_jax._typing import Features
+from hessboost_jax._warnings import warn
 from hessboost_jax.sklearn._base import Estimator, as_weights
 from hessboost_jax.sklearn._evaluation import EvalSet
 
@@ -42,7 +43,7 @@ class HessboostClassifier(ClassifierMixin, Estimator):
     vector_leaves: bool = False
 
     def _learn_labels(self, y: Any, weight: Any, init_model: Any) -> dict[str, Any]:
-        y = _labels(y, warn=False)
+        y = _labels(y, warn_of_column=False)
         check_classification_targets(y)
         if isinstance(init_model, HessboostClassifier):
             self.classes_: np.ndarray = init_model.classes_
@@ -66,7 +67,7 @@ class HessboostClassifier(ClassifierMixin, Estimator):
         return {"objective": objective, "num_classes": max(count, 2) if objective == "multiclass" else None}
 
     def _row_arrays(self, rows: EvalSet, training: bool) -> tuple[Any, dict[str, Any]]:
-        y = _labels(rows.y, warn=True)
+        y = _labels(rows.y, warn_of_column=True)
         distinct, places = np.unique(y, return_inverse=True)
         number = {label: place for place, label in enumerate(self.classes_.tolist())}
         codes = np.array([number.get(label, -1) for label in distinct.tolist()], np.int32)[places]
@@ -110,6 +111,11 @@ def _classes(labels: np.ndarray, model: Model | None) -> np.ndarray:
         return labels
     numbers = np.arange(count)
     if labels.dtype.kind in ("biuf" if count == 2 else "iuf") and np.isin(labels, numbers).all():
+        if count > 2 and 0 not in labels:
+            warn(
+                f"y lacks some of the {count} classes of init_model, and a Model keeps no labels, so they are read as "
+                "class numbers from 0. If the classes were numbered from 1, give the fitted classifier as init_model."
+            )
         return numbers.astype(labels.dtype)
     shown = ", ".join(map(repr, labels[:10].tolist())) + ", ..." * (len(labels) > 10)
     raise ValueError(
@@ -118,10 +124,10 @@ def _classes(labels: np.ndarray, model: Model | None) -> np.ndarray:
     )
 
 
-def _labels(y: Any, warn: bool) -> np.ndarray:
+def _labels(y: Any, warn_of_column: bool) -> np.ndarray:
     if np.ma.is_masked(y):
         row_arrays.refuse_rows("y", np.full(len(y), "masked"), ~y.mask, "known")
-    y = column_or_1d(y, warn=warn)
+    y = column_or_1d(y, warn=warn_of_column)
     if y.dtype.kind == "f":
         row_arrays.refuse_rows("y", y, np.isfinite(y), "finite")
     elif y.dtype == object:

@@ -146,6 +146,12 @@ def test_a_warm_start_from_a_model_with_one_class_in_the_batch(one):
     assert (second.predict_proba(X)[:, 1] > first.predict_proba(X)[:, 1]).all()
 
 
+def test_class_numbers_that_could_count_from_1_are_warned_of():
+    model = HessboostClassifier(n_estimators=5).fit(X, GRADES + 1).model_
+    with pytest.warns(UserWarning, match="read as class numbers from 0"):
+        HessboostClassifier(n_estimators=5).fit(X, np.minimum(GRADES, 1) + 1, init_model=model)
+
+
 @pytest.mark.parametrize("y", [["yes"] * 301, [2] * 301, [-1] * 301, GRADES])
 def test_labels_that_cannot_be_matched_to_a_model_are_refused(y):
     model = HessboostClassifier(n_estimators=5).fit(X, LABELS).model_

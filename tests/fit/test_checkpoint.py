@@ -150,6 +150,11 @@ def test_another_run_is_refused_by_name(folder, options, message):
     assert saved_rounds(folder) == [2, 4]
 
 
+def test_settings_for_categories_do_not_count_without_any(folder, rounds_asked):
+    assert_same_bytes(fit(folder, num_rounds=4, hyper=HASTY.replace(max_cat_to_onehot=3)), unbroken(num_rounds=4))
+    assert not rounds_asked
+
+
 def test_the_backend_and_the_types_of_equal_values_may_change(folder, rounds_asked):
     config = runs.config("regression", backend="xla")
     found = fit(folder, config=config, hyper=HASTY.replace(learning_rate=np.float32(0.7)), num_rounds=4)
@@ -412,6 +417,13 @@ def test_a_state_by_hand_knows_the_model_that_it_went_on_from(tmp_path):
     assert checkpoint.restore(roomier, data, HASTY).round == 4
     with pytest.raises(ValueError, match="run: model differs"):
         checkpoint.restore(runs.start("regression", data, model=hb.with_leaves(old, -hb.leaves(old))), data, HASTY)
+
+
+def test_a_state_by_hand_removes_no_checkpoint_of_fit(folder):
+    data, before = runs.datasets("regression")[0], names(folder)
+    fresh, checkpoint = hb.init(jax.random.key(0), runs.RUNS["regression"].config, data, 128), hb.Checkpoint(folder, keep=1)
+    checkpoint.save(checkpoint.restore(fresh, data, HASTY), data, HASTY)
+    assert names(folder)[:-1] == before
 
 
 def test_a_state_by_hand(folder, tmp_path):

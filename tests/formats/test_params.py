@@ -60,13 +60,7 @@ def depthwise(**fields):
             {"objective": "lambdarank", "early_stopping": 3, "first_metric_only": True},
             {"objective": "lambdarank"},
             {},
-            {"metrics": NDCG_1_TO_5, "patience": 3},
-        ),
-        (
-            {"objective": "reg:logistic", "early_stopping_rounds": 3},
-            {"objective": "cross_entropy"},
-            {},
-            {"metrics": ("rmse",), "patience": 3},
+            {"patience": 3},
         ),
         ({"objective": "gamma", "num_class": 1}, {"objective": "gamma"}),
         ({"objective": "quantile", "alpha": 0.2}, {"objective": "quantile", "quantiles": 0.2}),
@@ -418,3 +412,12 @@ def test_the_size_of_the_sample_for_bins_goes_to_fit():
     assert from_params({"bin_construct_sample_cnt": "200000"}).options == {}
     with pytest.raises(ValueError, match="given as subsample_for_bin"):
         from_params({"subsample_for_bin": 0})
+
+
+@pytest.mark.parametrize(
+    ("objective", "peer", "metrics"), [("lambdarank", "lightgbm", NDCG_1_TO_5), ("reg:logistic", "xgboost", ("rmse",))]
+)
+def test_early_stopping_takes_the_peers_metric_with_its_defaults(objective, peer, metrics):
+    params = {"objective": objective, "early_stopping_rounds": 3}
+    assert quietly(params, defaults=peer).options["metrics"] == metrics
+    assert "metrics" not in quietly(params).options

@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import pickle
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -61,6 +63,14 @@ def test_a_pickled_estimator_predicts_as_it_did_and_keeps_its_history(name):
         assert listed(estimator.predict_proba(rows(name))) == expected["probabilities"]
     if name == "regressor":
         assert estimator.objective == hb.Objective(stored.squared, start=80.0)
+
+
+@pytest.mark.parametrize("name", ["plain", "cross_validation"])
+def test_a_pickle_opens_in_a_process_that_has_not_imported_the_library(name):
+    code = "import pickle, sys; print(type(pickle.load(sys.stdin.buffer)).__name__)"
+    pickled = (FOLDER / f"{name}.pickle").read_bytes()
+    found = subprocess.run([sys.executable, "-c", code], input=pickled, capture_output=True, check=True).stdout
+    assert found.decode().strip() == type(unpickle(name)).__name__
 
 
 def test_pickled_settings_equal_new_ones():
