@@ -1,7 +1,7 @@
 """What `Config.boosting` means. Each mode is a class here, and the rest of training asks `mode_of(config)`.
 
-A round takes gradients at `gradient_sums`, grows trees, multiplies their leaves by `shrinkage`, adds them to the model
-and to the running sums, and ends with `normalise`.
+A round takes gradients at `margins_for_gradients`, grows trees, multiplies their leaves by `shrinkage`, adds
+them to the model and to the running sums, and ends with `normalise`.
 """
 
 from collections.abc import Mapping
@@ -42,7 +42,9 @@ class Gbdt:
         if use in self.refusals:
             raise ValueError(self.refusals[use])
 
-    def gradient_sums(self, state: State, data: Dataset, hyper: Hyper, enabled: Array) -> tuple[Array, Array | None]:
+    def margins_for_gradients(
+        self, state: State, data: Dataset, hyper: Hyper, enabled: Array
+    ) -> tuple[Array, Array | None]:
         """The margins [outputs, rows] to take gradients at; and bool[max_rounds], any rounds dropped from them."""
         return state.sums, None
 
@@ -64,7 +66,7 @@ class RandomForest(Gbdt):
 
     averaged = True
 
-    def gradient_sums(self, state: State, data: Dataset, hyper: Hyper, enabled: Array) -> tuple[Array, None]:
+    def margins_for_gradients(self, state: State, data: Dataset, hyper: Hyper, enabled: Array) -> tuple[Array, None]:
         return jnp.broadcast_to(floats.from_bits(state.model.base)[:, None], state.sums.shape), None
 
     def learning_rate(self, hyper: Hyper) -> Array:
@@ -91,7 +93,7 @@ class Dart(Gbdt):
         ),
     }
 
-    def gradient_sums(self, state: State, data: Dataset, hyper: Hyper, enabled: Array) -> tuple[Array, Array]:
+    def margins_for_gradients(self, state: State, data: Dataset, hyper: Hyper, enabled: Array) -> tuple[Array, Array]:
         dropped = _drop_rounds(state, hyper) & enabled
         # Adding to the negated sums subtracts the dropped rounds.
         return -binned.add_marked(state.model, binned.read_bins(data, state.lookup), -state.sums, dropped), dropped

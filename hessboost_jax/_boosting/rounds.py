@@ -76,6 +76,7 @@ def _tree_inputs(
         # The leaves are then summed from the rounded gradients, as the splits are.
         units = (integers.grad_unit, integers.hess_unit)
         grad, hess = (unit.value(integers.values[..., k]) for k, unit in enumerate(units))
+        # The integers sum to under 2**31, and two more bits cover a unit's factor.
         powers = jnp.broadcast_to(jnp.stack([unit.power for unit in units]) + 2, powers.shape)
     params = tree_params(plan, hyper, integers, hashing.draw(round_seed(state, Stream.TREE_COLUMNS), tree))
     return TreeInputs(integers.values, active & integers.finite, grad, hess, powers, params), integers
@@ -83,11 +84,11 @@ def _tree_inputs(
 
 def _in_real_units(plan: Plan, grown: GrownTree, integers: Quantised) -> tuple[tuple[Array, Array], Array, Array]:
     """One tree's monotone bounds [leaves, 1], gains and leaf Hessians. The grower works in units of its integers."""
-    tree, (_, hess) = grown.tree, grown.sums
+    tree, (_, hess) = grown.tree, grown.leaf_totals
     step = integers.grad_unit.over(integers.hess_unit)
     bounds = step.value(tree.low)[:, None], step.value(tree.high)[:, None]
     gain = jnp.minimum(step.times(integers.grad_unit).value(tree.gain), floats.HUGE)
-    return bounds, gain, plan.scorer.weight(hess).reshape(-1)
+    return bounds, gain, plan.split_gain.weight(hess).reshape(-1)
 
 
 def fit_round(
@@ -122,8 +123,8 @@ def fit_round(
         renewal = Renewal(gradients.residuals, gradients.quantiles, weight, grown.leaf, data.axis, factor)
     values = leaf_values(
         trees,
-        grown.sums.reshape(count, -1, plan.leaves).swapaxes(1, 2),
-        tree.after_sort == 1,
+        grown.leaf_totals.reshape(count, -1, plan.leaves).swapaxes(1, 2),
+        tree.uses_cat_l2 == 1,
         hyper,
         tuple(plan.config.monotone_constraints or ()),
         learning_rate=mode_of(state.config).learning_rate(hyper),

@@ -205,7 +205,7 @@ def boost(
     `columns` is the result of `Packing.by_column`, which pays only if several rounds share it.
     """
     state, hyper, enabled = _prepare(state, hyper, wanted)
-    sums, dropped = mode_of(state.config).gradient_sums(state, data, hyper, enabled)
+    sums, dropped = mode_of(state.config).margins_for_gradients(state, data, hyper, enabled)
     sums, data = status.refuse_derivatives((sums, data))
     margin = with_offset(objective.head, objective.head.by_row(sums), data)
     grad, hess = map(objective.head.by_output, objective.gradients(margin, data, hyper))
@@ -262,6 +262,7 @@ def _add_round(
         best=state.best.replace(rounds=jnp.where(added, UNWATCHED, state.best.rounds)),
     )
     state, integers = mode.normalise(state, data, dropped, added), new.integers
+    # A unit is that of the top limb. Exact precision has 23 bits below it.
     grain = 2.0**-23 if state.config.precision == "exact" else 1.0
     return state, Info(
         round=number,

@@ -34,7 +34,7 @@ OBJECTIVE_NOTES = {theirs: note for peer in _PEERS.values() for theirs, note in 
 NEAREST_OBJECTIVES = {theirs: ours for (ours, _), peer in _PEERS.items() for theirs in peer.nearest_to.split()}
 """For objectives that only the peers have."""
 LEVEL_NAMES = {
-    each.xgboost.parameter: name for name, each in DEFINITIONS.items() if each.has_levels and each.xgboost.parameter
+    each.xgboost.parameter: name for name, each in DEFINITIONS.items() if each.has_quantiles and each.xgboost.parameter
 }
 """XGBoost's names for `Config.quantiles`, and the one objective that reads each."""
 

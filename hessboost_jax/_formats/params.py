@@ -173,7 +173,7 @@ def _defaults(draft: _Draft, library: str | None) -> None:
     values = draft.values
     if library == XGBOOST and values.get("drop_rate") and values.get("boosting", "gbdt") == "gbdt":
         values["boosting"] = "dart"
-    if values.get("precision") == "packed" and DEFINITIONS[values.get("objective", "regression")].renews_leaves:
+    if values.get("precision") == "packed" and DEFINITIONS[values.get("objective", "regression")].quantile_leaves:
         # These objectives set their leaves themselves, in LightGBM too.
         values.setdefault("renew_leaves", True)
     for (owner, key, value), defaults in names.DEFAULTS_WITH.items():

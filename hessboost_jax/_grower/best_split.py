@@ -57,12 +57,12 @@ def _by_feature(
         if size > WINDOW:
             cells = as_sums(jnp.moveaxis(read(features, size), 0, 2), plan.outputs)
             signs = jnp.asarray(plan.signs[None, features])
-            found.append((features, *best_cuts(cells, constraints, signs, plan.scorer, lazy=False)))
+            found.append((features, *best_cuts(cells, constraints, signs, plan.split_gain, lazy=False)))
 
     def subset(cells: Array, levels: Array) -> tuple[Array, Array, Array]:
         assert params.categories is not None
         sums, longest = as_sums(cells, plan.outputs), plan.config.max_cat_threshold
-        return best_subset(sums, constraints, node.global_count, levels, params.categories, plan.scorer, longest)
+        return best_subset(sums, constraints, node.global_count, levels, params.categories, plan.split_gain, longest)
 
     for size, features in layout.groups(categorical=True).items():
         assert level_counts is not None
@@ -93,7 +93,7 @@ def _middle(
     bins = jnp.arange(cells.shape[1], dtype=jnp.int32)
     goes_left = jnp.where(bins == 0, missing_goes_left(best.cut) == 1, bins <= last_left_bin(best.cut))
     left, total = (as_sums(x.sum(1, jnp.int32), 1) for x in (jnp.where(goes_left[None, :, None], cells, 0), cells))
-    left_value, right_value = plan.scorer.values(left, total, constraints)
+    left_value, right_value = plan.split_gain.values(left, total, constraints)
     middle = jnp.clip(floats.mul(left_value + right_value, 0.5), constraints.low, constraints.high)
     return floats.to_bits(floats.flush(middle))
 
@@ -118,7 +118,7 @@ def best_splits(
     layout = plan.layout
     signs = jnp.asarray(plan.signs[layout.features[: layout.packing.narrow]])
     histograms, gains, cuts = backend.search(
-        histograms, children.pairs, children.constraints, signs, plan.scorer, plan.outputs
+        histograms, children.pairs, children.constraints, signs, plan.split_gain, plan.outputs
     )
 
     def per_node(function: Callable[..., Any], *by_node: Any) -> Any:
@@ -132,6 +132,6 @@ def best_splits(
     if layout.categorical or layout.packing.wide:
         gains, cuts, subsets = per_node(functools.partial(_by_feature, plan, level_counts), gains, cuts)
     best = backend.best_feature(SAMPLER, params.features, children.nodes, gains, cuts, allowed)
-    if plan.scorer.monotone:
+    if plan.split_gain.monotone:
         best = best._replace(middle=per_node(functools.partial(_middle, plan), best))
     return histograms, best, _winning_subset(plan, subsets, best.feature) if subsets else None

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._grower.gain import Scorer, SplitConstraints
+from hessboost_jax._grower.gain import SplitConstraints, SplitGain
 from hessboost_jax._numerics import floats, keys
 from pallas_kernels.packing import pack_bits
 from pallas_kernels.split_search import NO_GAIN, Sums
@@ -60,7 +60,7 @@ def best_subset(
     rows: Array,
     levels: Array,
     settings: CategoryParams,
-    scorer: Scorer,
+    split_gain: SplitGain,
     longest: int,
 ) -> tuple[Array, Array, Array]:
     """The gain, whether levels were sorted, and the bit set of the bins that go left.
@@ -76,12 +76,12 @@ def best_subset(
     total = jax.tree.map(lambda x: x.sum(-1, jnp.int32, keepdims=True), cells)
 
     def gains(left: Sums, extra_lambda: Array | None) -> Array:
-        return scorer(left, jax.tree.map(jnp.subtract, total, left), total, constraints, jnp.float32(0), extra_lambda)[
-            0
-        ]
+        return split_gain(
+            left, jax.tree.map(jnp.subtract, total, left), total, constraints, jnp.float32(0), extra_lambda
+        )[0]
 
     def weight(sums: Sums) -> Array:
-        return scorer.weight(scorer.precision.decode(sums)[1])
+        return split_gain.weight(split_gain.precision.decode(sums)[1])
 
     def estimated_rows(sums: Sums) -> Array:
         return (floats.mul(weight(sums), floats.div(rows, weight(total))) + np.float32(0.5)).astype(jnp.int32)
@@ -90,7 +90,7 @@ def best_subset(
 
     usable = (weight(cells) > 0) & (floats.as_float(estimated_rows(cells)) >= settings.min_level_rows)
     used = usable.sum(dtype=jnp.int32)
-    key = jnp.where(usable, keys.to_keys(_ratios(*scorer.precision.decode(cells), settings.smoothing)), keys.BEYOND)
+    key = jnp.where(usable, keys.to_keys(_ratios(*split_gain.precision.decode(cells), settings.smoothing)), keys.BEYOND)
     order = lax.sort((key, bins), num_keys=2, is_stable=False)[1]
     # Candidates are the prefixes of that order, then the prefixes of its reverse.
     step = jnp.arange(longest, dtype=jnp.int32)

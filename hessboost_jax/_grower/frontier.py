@@ -75,7 +75,7 @@ def _child(
         global_count=global_count,
         low=low,
         high=high,
-        after_sort=jnp.where(tables.categorical(parent.feature), last_left_bin(parent.cut), 0),
+        uses_cat_l2=jnp.where(tables.categorical(parent.feature), last_left_bin(parent.cut), 0),
     )
 
 
@@ -95,6 +95,6 @@ def node_rules(plan: Plan) -> NodeRules:
     """The rules for this plan's features."""
     layout = plan.layout
     columns = (layout.fields, layout.is_categorical, plan.signs)
-    needed = (layout.packing.wide, layout.categorical, plan.scorer.monotone)
+    needed = (layout.packing.wide, layout.categorical, plan.split_gain.monotone)
     tables = (jnp.asarray(x, jnp.int32) if need else None for x, need in zip(columns, needed, strict=True))
     return NodeRules(_FeatureTables(*tables), _child, _constraints, _routing)

@@ -56,10 +56,11 @@ def _gain(
     l1_left, l1_right, l1_total = (
         _clip(grad, -constraints.reg_alpha, constraints.reg_alpha) for grad, _ in (left, right, total)
     )
-    # These are T and D.
+    # `whole` is T of the formula above, `excess` is D, and `penalty` is l.
     whole, excess = flush(total[0] - l1_total), l1_total - (l1_left + l1_right)
     penalty = constraints.reg_lambda if extra_lambda is None else flush(constraints.reg_lambda + extra_lambda)
-    # a and b enter as shares of s, so that a product of three Hessians cannot overflow.
+    # a and b enter as shares of s, so that a product of three Hessians cannot overflow. `per_size` is 1 / s, and
+    # `gap` is (TL b - TR a) / s.
     per_size = div(1, total[1] + mul(penalty, 2))
     share_left, share_right = (mul(hess + penalty, per_size) for _, hess in (left, right))
     per_shares = div(1, mul(share_left, share_right))
@@ -86,7 +87,7 @@ def _gain(
 
 
 @dataclasses.dataclass(frozen=True)
-class Scorer:
+class SplitGain:
     """The gain of candidate splits from their integer sums. With several `outputs`, those are the leading axis."""
 
     precision: Precision

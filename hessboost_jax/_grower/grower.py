@@ -49,7 +49,7 @@ class BinnedTree(NamedTuple):
     """A grown tree in terms of bins. Splits and leaves are numbered as in `Trees`, and unused entries are zero.
 
     Attributes:
-        cut: As in `Nodes`, like `after_sort`.
+        cut: As in `Nodes`, like `uses_cat_l2`.
         gain: float32, in the tree's units, like `low` and `high`, the bounds of each leaf.
     """
 
@@ -62,7 +62,7 @@ class BinnedTree(NamedTuple):
     leaf_rows: Array
     low: Array
     high: Array
-    after_sort: Array
+    uses_cat_l2: Array
     num_leaves: Array
     depth: Array
 
@@ -72,7 +72,7 @@ class GrownTree(NamedTuple):
 
     tree: BinnedTree
     leaf: Array
-    sums: Array
+    leaf_totals: Array
 
 
 def _read_frontier(plan: Plan, frontier: Frontier, extras: NodeExtras) -> tuple[BinnedTree, Array]:
@@ -104,19 +104,19 @@ def _read_frontier(plan: Plan, frontier: Frontier, extras: NodeExtras) -> tuple[
         nodes.gain,
         number,
     )
-    rows, low, high, after_sort, depth = gather(
+    rows, low, high, uses_cat_l2, depth = gather(
         jnp.where(is_leaf, leaf_of, UNRANKED),
         plan.leaves,
         nodes.global_count,
         nodes.low,
         nodes.high,
-        nodes.after_sort,
+        nodes.uses_cat_l2,
         nodes.depth,
     )
     categories = None if extras.categories is None else jnp.where(gain[:, None] > 0, extras.categories[node], 0)
     gain, low, high = map(floats.from_bits, (gain, low, high))
     return BinnedTree(
-        feature, cut, left, right, gain, categories, rows, low, high, after_sort, splits + 1, depth.max()
+        feature, cut, left, right, gain, categories, rows, low, high, uses_cat_l2, splits + 1, depth.max()
     ), leaf_of
 
 
@@ -141,6 +141,7 @@ def grow_with(plan: Plan, backend: backends.Backend, binned: BinnedRows, inputs:
         lead, *rest = psum(jnp.stack(digits), plan.axis)
         carry, *rest = sums.join([digit[..., None] for digit in rest])
         digits = [lead + carry, *rest]
+    # The totals are in units of the last of two 16-bit digits of the fraction.
     totals = sums.to_float(digits)
     return GrownTree(tree, leaf, floats.scale(totals, inputs.powers[..., None] - 32).swapaxes(1, 2))
 
@@ -190,7 +191,7 @@ def grow(plan: Plan, binned: BinnedRows, inputs: TreeInputs) -> GrownTree:
         "leaf_rows": array(size),
         "low": array(size, dtype=jnp.float32),
         "high": array(size, dtype=jnp.float32),
-        "after_sort": array(size),
+        "uses_cat_l2": array(size),
         "num_leaves": array(),
         "depth": array(),
     }

@@ -51,7 +51,7 @@ class Renewal(NamedTuple):
 def leaf_values(
     trees: Trees,
     totals: Array,
-    after_sort: Array,
+    uses_cat_l2: Array,
     hyper: Hyper,
     signs: tuple[int, ...],
     *,
@@ -66,7 +66,7 @@ def leaf_values(
     Args:
         trees: The round's splits.
         totals: [trees, leaves, 2 * values].
-        after_sort: bool[trees, leaves], whether the split above each leaf is one of sorted categories.
+        uses_cat_l2: bool[trees, leaves], whether the split above each leaf is one of sorted categories.
         hyper: From `on_device`.
         signs: The monotone constraints.
         learning_rate: The factor that the values will get. Only the log link's stop reads it.
@@ -78,10 +78,10 @@ def leaf_values(
     """
     limit = _step_limit(hyper)
     if renewal is None:
-        penalty = flush(hyper.reg_lambda + jnp.where(after_sort, hyper.cat_l2, 0))
+        penalty = flush(hyper.reg_lambda + jnp.where(uses_cat_l2, hyper.cat_l2, 0))
         steps = newton_steps(totals, penalty[..., None], hyper.reg_alpha)
     else:
-        steps = _renewed(renewal, *after_sort.shape)
+        steps = _renewed(renewal, *uses_cat_l2.shape)
     unbounded = jnp.clip(steps, -limit, limit)
 
     if not any(signs):
@@ -185,7 +185,7 @@ def _(leaves: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]) 
 
 
 def follows_sorted_split(model: Model, tree: Trees, max_cat_to_onehot: Array) -> Array:
-    """`after_sort` for one tree of a model, which does not store it."""
+    """`uses_cat_l2` for one tree of a model, which does not store it."""
     leaves = jnp.zeros(len(tree.left) + 1, bool)
     if model.levels is None:
         return leaves

@@ -12,7 +12,7 @@ from jax import Array
 from hessboost_jax._data.layout import Layout
 from hessboost_jax._grower import feature_sampling
 from hessboost_jax._grower.categories import CategoryParams
-from hessboost_jax._grower.gain import Scorer, SplitConstraints
+from hessboost_jax._grower.gain import SplitConstraints, SplitGain
 from hessboost_jax._grower.quantise import Precision, Quantised
 from hessboost_jax._numerics.collectives import Axis
 from hessboost_jax._settings.config import Config
@@ -115,8 +115,8 @@ class Plan:
         return None if sets is None else np.stack([np.isin(features, each) for each in sets])
 
     @property
-    def scorer(self) -> Scorer:
-        return Scorer(self.precision, self.outputs, bool(self.signs.any()))
+    def split_gain(self) -> SplitGain:
+        return SplitGain(self.precision, self.outputs, bool(self.signs.any()))
 
 
 class TreeParams(NamedTuple):
@@ -142,6 +142,7 @@ def tree_params(plan: Plan, hyper: Hyper, integers: Quantised, seed: Array) -> T
         reg_alpha=grad.measure(hyper.reg_alpha),
         min_weight=hess.measure(hyper.min_child_weight),
         min_gain=grad.times(grad).over(hess).measure(hyper.min_split_gain),
+        # Rows are estimated from Hessians, and half a row less stands for LightGBM's rounding of that estimate.
         min_share=jnp.where(hyper.min_child_samples > 1, hyper.min_child_samples.astype(jnp.float32) - 0.5, 0),
         low=-bound,
         high=bound,

@@ -128,8 +128,8 @@ def run_waves(
             NodeExtras(subsets, sets),
         )
 
-        bounds = params.max_depth, params.max_leaves
-        frontier, splits = backend.rank_and_select(plan.sizes, rules, frontier, bounds, children.nodes, best)
+        size_limits = params.max_depth, params.max_leaves
+        frontier, splits = backend.rank_and_select(plan.sizes, rules, frontier, size_limits, children.nodes, best)
         if extras.categories is not None:
             splits = splits._replace(
                 categories=over_members(lambda bits, at: bits[at])(extras.categories, frontier.parent_ids)

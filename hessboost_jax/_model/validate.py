@@ -108,7 +108,7 @@ def _check_head(head: OutputSpec) -> None:
     _require(len(head.quantiles) in (0, head.outputs), "the quantiles are not one for each output")
     # An unknown objective passes: the link alone decides predictions, so a later release's model still predicts.
     if head.quantiles and head.objective in DEFINITIONS:
-        _require(DEFINITIONS[head.objective].has_levels, f"the objective {head.objective!r} takes no quantiles")
+        _require(DEFINITIONS[head.objective].has_quantiles, f"the objective {head.objective!r} takes no quantiles")
 
 
 def _check_shapes(model: Any) -> None:

@@ -82,7 +82,7 @@ def regression(head: OutputSpec, config: Config) -> ResolvedObjective:
 
 @_define(
     metric="mae",
-    renews_leaves=True,
+    quantile_leaves=True,
     lightgbm=Peer("regression_l1 l1 mean_absolute_error mae"),
     xgboost=Peer("reg:absoluteerror", section=None),
 )
@@ -111,7 +111,7 @@ def huber(head: OutputSpec, config: Config) -> ResolvedObjective:
     metric=mean_of(lambda rows, _: scores.pinball(rows.errors, rows.head.quantiles)),
     settings=("quantiles",),
     parameter="quantiles",
-    renews_leaves=True,
+    quantile_leaves=True,
     lightgbm=Peer("quantile", parameter="alpha"),
     xgboost=Peer("reg:quantileerror", parameter="quantile_alpha", section="quantile_loss_param"),
 )
@@ -184,7 +184,7 @@ def _relative(value: Array, y: Array) -> Array:
     multi_target=False,
     metric=mean_of(lambda rows, _: _relative(jnp.abs(rows.errors), rows.labels)),
     metric_aliases=("mean_absolute_percentage_error",),
-    renews_leaves=True,
+    quantile_leaves=True,
     lightgbm=Peer("mape mean_absolute_percentage_error"),
     xgboost=Peer(metric_note="the metric 'mape' divides by max(1, |y|) as LightGBM's does, not by |y|"),
 )

@@ -69,7 +69,7 @@ class Definition:
             "quantiles" it has an output for each level, and with "num_classes" one for each class.
         parameter: The field of `Config` or `Hyper` that the peers' model files hold.
         warns_without_parameter: Whether that is a field of `Hyper` without which the peer would score another loss.
-        renews_leaves: Whether leaves are quantiles of the residuals in place of Newton steps, as LightGBM's
+        quantile_leaves: Whether leaves are quantiles of the residuals in place of Newton steps, as LightGBM's
             `RenewTreeOutput` makes them.
         lightgbm: Its names and habits in LightGBM.
         xgboost: The same for XGBoost.
@@ -86,19 +86,19 @@ class Definition:
     settings: tuple[str, ...] = ()
     parameter: str = ""
     warns_without_parameter: bool = False
-    renews_leaves: bool = False
+    quantile_leaves: bool = False
     lightgbm: Peer = Peer()
     xgboost: Peer = Peer()
 
     @property
-    def has_levels(self) -> bool:
+    def has_quantiles(self) -> bool:
         """Whether it has an output for each level in `Config.quantiles`."""
         return "quantiles" in self.settings
 
     @property
     def alpha(self) -> str | None:
         """The setting that `alpha` stands for, in LightGBM's parameters and in the regressor."""
-        return self.parameter if self.has_levels or self.lightgbm.parameter == "alpha" else None
+        return self.parameter if self.has_quantiles or self.lightgbm.parameter == "alpha" else None
 
     @property
     def in_label_units(self) -> bool:
@@ -118,7 +118,7 @@ class Definition:
         if len(shape) > (2 if self.multi_target else 1):
             wanted = "[rows] or [rows, outputs]" if self.multi_target else "[rows]"
             raise ValueError(f"y must have shape {wanted} for objective={self.name!r}; got {shape}.")
-        if self.has_levels:
+        if self.has_quantiles:
             levels = np.asarray(config.quantiles)
             each = tuple(levels.ravel().tolist())
             return OutputSpec(self.name, levels.size, levels.ndim == 0, self.link, quantiles=each)

@@ -34,12 +34,12 @@ def formula(name: str, kind: str, cutoff: int, head: OutputSpec, config: Config,
     if getattr(predicted, "shape", ())[:1] != (data.num_rows,):
         raise refuse("the link must return one array, with rows first. Use 'loss' or a Metric")
     outputs, label_columns = predicted.size // data.num_rows, data.y.size // data.num_rows
-    takes_levels = kind in DEFINITIONS and DEFINITIONS[kind].has_levels
+    takes_quantiles = kind in DEFINITIONS and DEFINITIONS[kind].has_quantiles
     per_class = head.link == "softmax" or head.objective == "custom"
     if kind in ("logloss", "error", "auc") and per_class and outputs > label_columns == 1:
         if kind == "error" or head.link != "identity":
             return _for_classes(kind, outputs)
-    elif outputs != label_columns and not (takes_levels and kind == head.objective):
+    elif outputs != label_columns and not (takes_quantiles and kind == head.objective):
         raise refuse(f"predictions have shape {predicted.shape} and y has shape {data.y.shape}")
     if kind == "ndcg":
         if data.queries is None or outputs > 1:
@@ -51,7 +51,7 @@ def formula(name: str, kind: str, cutoff: int, head: OutputSpec, config: Config,
         if head.link not in ("sigmoid", "custom"):
             raise refuse("it needs probabilities, from a classifier or an Objective with a link")
         return mean_of(_binary_logloss if kind == "logloss" else _binary_error, labels.PROBABILITY)
-    if takes_levels and kind != head.objective:
+    if takes_quantiles and kind != head.objective:
         raise refuse(f"it takes its levels from objective={kind!r}")
     return _REGRESSION[kind]
 

@@ -166,5 +166,5 @@ class Config(Replaceable):
             raise ValueError("boosting='rf' cannot go with sampling='goss': a forest's gradients never change.")
         if self.vector_leaves and any(self.monotone_constraints or ()):
             raise ValueError("vector_leaves=True cannot go with monotone_constraints; use one tree per output.")
-        if not self.renew_leaves and isinstance(self.objective, str) and DEFINITIONS[self.objective].renews_leaves:
+        if not self.renew_leaves and isinstance(self.objective, str) and DEFINITIONS[self.objective].quantile_leaves:
             raise ValueError(f"renew_leaves=False cannot go with objective={self.objective!r}, which renews leaves.")

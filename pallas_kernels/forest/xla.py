@@ -1,4 +1,7 @@
-"""The walk in XLA. It has no custom calls, so it exports for any platform and any number of rows."""
+"""The walk in XLA. It has no custom calls, so it exports for any platform and any number of rows.
+
+Training uses its parts on every backend, to add a new round's leaves to the margins and to score validation sets.
+"""
 
 import functools
 from collections.abc import Callable

@@ -1,7 +1,7 @@
 """The frontier of a growing tree: its leaves, each with its best split, ranked in the order that they would be split.
 
     make_children(sizes, rules, frontier, root, local_counts, global_counts) -> Children
-    rank_and_select(sizes, rules, frontier, bounds, new_nodes, best) -> (Frontier, Wave)
+    rank_and_select(sizes, rules, frontier, size_limits, new_nodes, best) -> (Frontier, Wave)
 
 `make_children` writes the records of the nodes that the last wave made, and plans their histograms. Once their best
 splits are known, `rank_and_select` puts them in the frontier and selects the nodes that the next wave splits. Every
@@ -10,7 +10,7 @@ array has a leading axis of members.
 root: A tuple of float32[members], the root's constraints, for `rules.constraints`.
 local_counts: int32[members, width, 2], each new node's active rows on this device, as routing counted them.
 global_counts: The same on all devices.
-bounds: (max_depth, max_leaves), each int32[members]. They may lower what `sizes` has room for.
+size_limits: (max_depth, max_leaves), each int32[members]. They may lower what `sizes` has room for.
 new_nodes: `Children.nodes`.
 best: A `SplitInfo` of int32[members, search_width, 2].
 

@@ -163,7 +163,7 @@ def rank_and_select(
     sizes: Sizes,
     rules: NodeRules,
     frontier: Frontier,
-    bounds: tuple[Array, Array],
+    size_limits: tuple[Array, Array],
     nodes: Array,
     best: SplitInfo,
 ) -> tuple[Frontier, Wave]:
@@ -172,13 +172,13 @@ def rank_and_select(
     A tree with more leaves than a block has threads takes the XLA version.
     """
     if sizes.leaves > BLOCK_SIZES[-1]:
-        return xla.rank_and_select(sizes, rules, frontier, bounds, nodes, best)
+        return xla.rank_and_select(sizes, rules, frontier, size_limits, nodes, best)
     # Best-first ranking gives each new node four threads or more.
     threads = block_size(max(sizes.leaves, (2 if sizes.depthwise else 8) * sizes.width))
 
-    def rank_and_select(tables: Any, bounds: Any, nodes: Memory, best: Any, frontier: Any, wave: Any) -> None:
+    def rank_and_select(tables: Any, size_limits: Any, nodes: Memory, best: Any, frontier: Any, wave: Any) -> None:
         member, own, selected = thread.block(0), thread.number(), thread.shared(threads, 2)
-        max_depth, max_leaves = (bound[member] for bound in bounds)
+        max_depth, max_leaves = (limit[member] for limit in size_limits)
         first_pair, new_pairs = frontier.first_pair[member], frontier.new_pairs[member]
         old, node = _rank(sizes, threads, frontier, nodes, best, first_pair, wave)
         frontier.rank.store((member, old), UNRANKED, mask=old >= 0)
@@ -216,6 +216,6 @@ def rank_and_select(
 
     members = len(nodes)
     wave = Wave(_integers(members, sizes.width, 4), None, _integers(members, sizes.nodes), _integers(members))
-    reads = rules.tables, bounds, nodes, best
+    reads = rules.tables, size_limits, nodes, best
     frontier, wave = launch(rank_and_select, (members,), threads, reads=reads, updates=[frontier], makes=[wave])
     return frontier, wave

@@ -19,10 +19,10 @@ class Nodes(NamedTuple):
         slot: The node's histogram; its parent's until it has been searched.
         low: The bits of the least value of a leaf under it.
         high: The bits of the greatest.
-        after_sort: 1 if the parent's split is of sorted categories, whose leaves are penalised more.
+        uses_cat_l2: 1 if the parent's split is of sorted categories, whose leaves are penalised more.
         gain: The bits of its best split's gain; negative if it has none.
         feature: That split's feature.
-        cut: Its cut, from `make_cut`. A categorical split has, in place of a bin, 1 if its levels were sorted.
+        cut: Its cut, from `make_cut`. A categorical split has no bin, so that place holds its children's `uses_cat_l2`.
         middle: The bits of the mean of its two leaf values, where a monotone constraint needs it.
     """
 
@@ -36,7 +36,7 @@ class Nodes(NamedTuple):
     slot: Array
     low: Array
     high: Array
-    after_sort: Array
+    uses_cat_l2: Array
     gain: Array
     feature: Array
     cut: Array

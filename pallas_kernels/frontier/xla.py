@@ -46,15 +46,17 @@ def _children(sizes: Sizes, rules: NodeRules, frontier: Frontier, root: Any, *co
 
 
 def rank_and_select(
-    sizes: Sizes, rules: NodeRules, frontier: Frontier, bounds: tuple[Array, Array], nodes: Array, best: SplitInfo
+    sizes: Sizes, rules: NodeRules, frontier: Frontier, size_limits: tuple[Array, Array], nodes: Array, best: SplitInfo
 ) -> tuple[Frontier, Wave]:
     """See the package."""
 
-    def member(frontier: Frontier, bounds: tuple[Array, Array], nodes: Array, best: SplitInfo) -> tuple[Frontier, Wave]:
-        max_depth, max_leaves = bounds
+    def member(
+        frontier: Frontier, size_limits: tuple[Array, Array], nodes: Array, best: SplitInfo
+    ) -> tuple[Frontier, Wave]:
+        max_depth, max_leaves = size_limits
         return _select(sizes, rules, _rank(sizes, frontier, max_leaves, nodes, best), max_depth, max_leaves)
 
-    return over_members(member)(frontier, bounds, nodes, best)
+    return over_members(member)(frontier, size_limits, nodes, best)
 
 
 def _rank(sizes: Sizes, frontier: Frontier, max_leaves: Array, matrix: Array, best: SplitInfo) -> Frontier:

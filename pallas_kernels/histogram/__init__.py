@@ -2,7 +2,8 @@
 
     accumulate(histograms, words, values, order, row_ranges, packing, packed_levels=None) -> histograms
 
-histograms: int32[members, slots, pairs, 256, windows, 2]. The slots to be filled must hold zeros.
+histograms: int32[members, slots, pairs, 256, windows, 2]. The slots to be filled must hold zeros. There is one
+    (gradient, Hessian) pair, or one for each output of a vector leaf and each limb of exact precision.
 words: int32[rows, words], laid out by `packing`.
 values: int32[members, pairs, rows, 2], such as a gradient and a Hessian. No sum may leave int32.
 order: int32[members, rows], lists of rows. A negative entry is skipped.

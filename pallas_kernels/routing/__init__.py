@@ -49,11 +49,13 @@ class Splits(NamedTuple):
     categories: Array | None
 
 
-def make_rule(cut: Array, missing_left: Array, categorical: Array, listed: Array) -> Array:
-    """A split in one word. Bins 1 to `cut` go left. Unless `listed`, a backend may count the rows without listing."""
-    return (
-        cut << 3 | listed.astype(jnp.int32) << 2 | categorical.astype(jnp.int32) << 1 | missing_left.astype(jnp.int32)
-    )
+def make_rule(last_left: Array, missing_left: Array, categorical: Array, listed: Array) -> Array:
+    """A split in one word. Bins 1 to `last_left` go left.
+
+    `listed` says that the children will be searched, so that their rows must be listed. Otherwise a count will do.
+    """
+    flags = listed.astype(jnp.int32) << 2 | categorical.astype(jnp.int32) << 1 | missing_left.astype(jnp.int32)
+    return last_left << 3 | flags
 
 
 def is_listed(rule: Array) -> Array:

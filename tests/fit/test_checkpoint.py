@@ -421,7 +421,10 @@ def test_a_state_by_hand_knows_the_model_that_it_went_on_from(tmp_path):
 
 def test_a_state_by_hand_removes_no_checkpoint_of_fit(folder):
     data, before = runs.datasets("regression")[0], names(folder)
-    fresh, checkpoint = hb.init(jax.random.key(0), runs.RUNS["regression"].config, data, 128), hb.Checkpoint(folder, keep=1)
+    fresh, checkpoint = (
+        hb.init(jax.random.key(0), runs.RUNS["regression"].config, data, 128),
+        hb.Checkpoint(folder, keep=1),
+    )
     checkpoint.save(checkpoint.restore(fresh, data, HASTY), data, HASTY)
     assert names(folder)[:-1] == before
 

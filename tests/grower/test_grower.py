@@ -65,7 +65,7 @@ def compare(grow, config, bins, grad, hess, active, max_leaves=24, max_depth=0, 
     np.testing.assert_array_equal(grown.leaf, leaf)
     np.testing.assert_array_equal(shape.leaf_rows, np.bincount(leaf[active], minlength=24))
     sums = [np.bincount(leaf[active], x[active].astype(float), 24) for x in (grad, hess)]
-    np.testing.assert_allclose(grown.sums[:, 0], sums, rtol=3e-7)  # Wide integer sums, rounded to float32.
+    np.testing.assert_allclose(grown.leaf_totals[:, 0], sums, rtol=3e-7)  # Wide integer sums, rounded to float32.
     return splits
 
 

@@ -33,7 +33,7 @@ def test_a_definition_is_whole(name):
     config = hb.Config(objective=name, num_classes=3 if "num_classes" in definition.settings else None)
     resolved = definition.resolve(config, (5,))
     assert normalise_metrics(resolved.metric) == (resolved.metric,)
-    assert definition.renews_leaves == (resolved.leaf_quantiles is not None)
+    assert definition.quantile_leaves == (resolved.leaf_quantiles is not None)
     assert f"\n| `{name}` |" in (paths.ROOT / "docs/objectives.md").read_text()
 
     head = resolved.head

@@ -29,7 +29,7 @@ def _head(objective: str, outputs: int, quantiles: Sequence[float]) -> OutputSpe
     link = _LINKS[objective]
     levels = (
         tuple(quantiles)
-        if objective in DEFINITIONS and DEFINITIONS[objective].has_levels and len(quantiles) == outputs
+        if objective in DEFINITIONS and DEFINITIONS[objective].has_quantiles and len(quantiles) == outputs
         else ()
     )
     return OutputSpec(objective, outputs, outputs == 1 and link != "softmax", link, quantiles=levels)
@@ -63,7 +63,7 @@ def from_lightgbm(line: str, outputs: int, quantiles: Sequence[float]) -> Output
 def xgboost_levels_key(name: str) -> tuple[str, str] | None:
     """The section and the key under which XGBoost's file has the levels of this objective, if it has levels."""
     definition = DEFINITIONS.get(_XGBOOST.get(name, ""))
-    if definition is None or not definition.has_levels:
+    if definition is None or not definition.has_quantiles:
         return None
     return str(definition.xgboost.section), definition.xgboost.parameter
 
@@ -144,11 +144,11 @@ def to_xgboost(head: OutputSpec, hyper: Hyper | None) -> dict[str, object]:
     require(head.link != "sorted", "its quantiles are sorted after the trees, which only some versions of XGBoost do")
     ours = _exported(head, _XGBOOST)
     # XGBoost may sort several levels or pass them through a link, so those go as bare outputs.
-    if ours == "custom" or (DEFINITIONS[ours].has_levels and len(head.quantiles) != 1):
+    if ours == "custom" or (DEFINITIONS[ours].has_quantiles and len(head.quantiles) != 1):
         ours = _STAND_INS["identity"]
     peer = DEFINITIONS[ours].xgboost
     known = dict(peer.entries)
-    if DEFINITIONS[ours].has_levels:
+    if DEFINITIONS[ours].has_quantiles:
         known[peer.parameter] = str(list(head.quantiles))
     if head.link == "softmax":
         known["num_class"] = str(head.outputs)
