@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import tempfile
 
 import pytest
 
@@ -22,6 +23,10 @@ def pytest_configure(config):
     # Tracing and compiling take most of the time. Subprocesses inherit these settings.
     os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+    if not hasattr(config, "workerinput"):  # The workers inherit the folder, and so share what they compile.
+        kept = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        config.add_cleanup(kept.cleanup)
+        os.environ["HESSBOOST_JAX_CACHE"] = kept.name
     gc.set_threshold(200_000, 50, 1000)
     import jax
 
@@ -54,6 +59,13 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker(marker) and not config.getoption(f"--{marker}"):
                 item.add_marker(pytest.mark.skip(reason=f"needs --{marker}"))
+
+
+@pytest.fixture(autouse=True)
+def _no_kept_programs_of_patched_code(request):
+    """A kept program's name covers the library's files, and not what a test has changed in memory."""
+    if "monkeypatch" in request.fixturenames:
+        request.getfixturevalue("monkeypatch").setenv("HESSBOOST_JAX_CACHE", "off")
 
 
 @pytest.fixture(
@@ -89,10 +101,11 @@ def backend_name(backend, monkeypatch):
 
 
 @pytest.fixture
-def compiles():
-    """The names of the programs that XLA compiles during the test."""
+def compiles(monkeypatch):
+    """The names of the programs that XLA compiles during the test, in any thread. None comes from the disk."""
     import jax
 
+    monkeypatch.setenv("HESSBOOST_JAX_CACHE", "off")
     names = []
 
     class Collect(logging.Handler):
@@ -102,6 +115,7 @@ def compiles():
 
     logger, handler = logging.getLogger("jax"), Collect()
     logger.addHandler(handler)
-    with jax.log_compiles():
-        yield names
+    jax.config.update("jax_log_compiles", True)
+    yield names
+    jax.config.update("jax_log_compiles", False)
     logger.removeHandler(handler)

@@ -13,6 +13,7 @@ from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._model.model import Model
 from hessboost_jax._numerics import collectives, floats, hashing
 from hessboost_jax._numerics.pytrees import Replaceable, pytree
+from hessboost_jax._programs.program import program
 from hessboost_jax._sharding.part import Part, total_rows
 from pallas_kernels.forest.xla import take
 
@@ -52,7 +53,7 @@ def _of_table(table: Array, seed: int) -> Array:
     return _cells(table, hashing.draw(seed, jnp.arange(len(table), dtype=jnp.uint32))).sum(dtype=jnp.uint32)
 
 
-@jax.jit
+@program()
 def of_model(model: Model) -> Array:
     """Of all that decides the margins, whatever the capacity of the buffer."""
     trees, shape = model.trees, model.leaves.shape[:3]

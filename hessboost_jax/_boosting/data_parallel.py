@@ -56,7 +56,7 @@ class SumsOf:
 
 
 def per_shard(returns: PyTree, **roles: Role | SumsOf) -> Callable[[Function], Function]:
-    """Makes a function of one device data-parallel. With no mesh it is called as it is. Put `jax.jit` outside.
+    """Makes a function of one device data-parallel. With no mesh it is called as it is. Put `program` outside.
 
     Args:
         returns: The roles of the results, in their nesting.

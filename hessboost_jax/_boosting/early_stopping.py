@@ -17,6 +17,7 @@ from hessboost_jax._model import traversal
 from hessboost_jax._model.model import map_rounds
 from hessboost_jax._numerics import floats
 from hessboost_jax._numerics.pytrees import is_traced, select
+from hessboost_jax._programs.program import program
 from hessboost_jax._settings import checks
 from hessboost_jax._sharding.part import all_rows, total_rows
 
@@ -34,10 +35,10 @@ def watched_set(data: Dataset, sets: tuple[Dataset, ...]) -> Array | int:
     """The number of the set that early stopping follows: the first that is not the training set, or else 0."""
     if len(sets) == 1 or not _has_shapes_of(data, sets[0]):
         return 0
-    watched: Array | int = 0
+    watched: Any = 0
     for number, rows in reversed(list(enumerate(sets))):
         is_training = _has_shapes_of(data, rows) and _is_training_set(data, rows)
-        watched = jnp.where(is_training, watched, np.int32(number))
+        watched = (jnp if is_traced(is_training, watched) else np).where(is_training, watched, np.int32(number))
     return watched
 
 
@@ -46,7 +47,7 @@ def _has_shapes_of(data: Dataset, rows: Dataset) -> bool:
     return (total_rows(data), ours) == (total_rows(rows), theirs)
 
 
-@jax.jit
+@program()
 def _is_training_set(data: Dataset, rows: Dataset) -> Array:
     """Whether `rows` has the training rows and labels. Its weights may differ, unless they pick only held-out rows."""
     (ours, our_weight), (theirs, their_weight) = (all_rows(each, (each.y, each.row_weights)) for each in (data, rows))
@@ -71,8 +72,7 @@ def update_best(state: State, best: Best, loss: Array, patience: Array) -> State
     return state.replace(best=best, stopped=state.stopped | (ran_out & ~unscored))
 
 
-@jax.jit
-def restore_best(state: State, wanted: Array | bool = True) -> State:
+def restore_best(state: State, wanted: Array) -> State:
     """`state` at its best round, if `wanted`."""
     rounds = jnp.where(wanted, state.best.rounds, state.round)
     kept = traversal.rounds_between(state.model, 0, rounds)

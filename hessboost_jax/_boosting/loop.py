@@ -26,6 +26,7 @@ from hessboost_jax._boosting.step import (
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives.metrics import Metric, normalise_metrics, resolve_metrics
+from hessboost_jax._programs.program import LARGE, program
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._sharding.sharded import processes_of
@@ -96,7 +97,7 @@ def train(
                 "trees so far."
             )
         metrics, patience = normalise_metrics(metrics), check_patience(patience)
-        sets = validation.check_valid(state, data, valid, metrics, patience)
+        sets = validation.check_valid(validation.Start.of(state), data, valid, metrics, patience)
         tables = schedules.tabulate(schedules.check_schedule(schedule), state.round, max(num_rounds, 1))
     processes.agree(
         config=state.config,
@@ -123,7 +124,7 @@ def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
     return _in_any_member(flags.any()), False
 
 
-@functools.partial(jax.jit, static_argnums=(8, 9))
+@program(static=(8, 9), most=LARGE)
 @per_shard(
     Progress(Role.STATE, SumsOf("sets"), Role.REPLICATED, Role.REPLICATED),  # type: ignore[arg-type]
     sets=Role.DATASETS,
@@ -138,8 +139,8 @@ def run(
     sets: tuple[Dataset, ...],
     sums: tuple[Array, ...] | None,
     tables: dict[str, Any],
-    patience: Array | None,
-    limit: Array | None,
+    patience: Any,
+    limit: Array | int | None,
     turns: int,
     metrics: Any,
     watched: Array | int | None = None,
@@ -151,8 +152,10 @@ def run(
     objective = objective_of(state, data)
     # Only fit gives a limit. It makes many short calls, on rows that no caller can reach.
     state = check_data_on_device(state, data, objective, every_row=limit is None)
-    for rows in sets:
-        state = record_status(state, validation.set_faults(state, data, rows))
+    stacks = validation.Stacks(sets)
+    for faults in stacks.map(functools.partial(validation.set_faults, state, data)):
+        state = record_status(state, faults)
+    scorers = [resolve_metrics(metrics, objective, state.config, rows) for rows in sets]
     if patience is not None:
         state = early_stopping.begin(state)
         watched = early_stopping.watched_set(data, sets) if watched is None else watched
@@ -164,17 +167,22 @@ def run(
         before, now = progress.state, schedules.at_turn(hyper, tables, number)
         state, info = boost(before, data, now, objective, patience is None or ~before.stopped, columns)
         added = state.round > before.round
-        sums = tuple(validation.updated_sums(state, *each, added) for each in zip(sets, progress.sums, strict=True))
-        results = [validation.scores_of(state, *each, now, metrics) for each in zip(sets, sums, strict=True)]
+
+        def validate(rows: Dataset, sums: Array) -> tuple[Array, list[Array]]:
+            sums = validation.updated_sums(state, rows, sums, added)
+            return sums, [jnp.where(added, x, jnp.nan) for x in validation.scores_of(state, rows, sums, now, metrics)]
+
+        results = stacks.map(validate, progress.sums)
+        sums = tuple(own for own, _ in results)
         scores = tuple(
-            {name: record(curves[name], number, jnp.where(added, value, jnp.nan)) for name, _, value in result}
-            for curves, result in zip(progress.scores, results, strict=True)
+            {scorer.name: record(curves[scorer.name], number, x) for scorer, x in zip(each, values, strict=True)}
+            for curves, each, (_, values) in zip(progress.scores, scorers, results, strict=True)
         )
         if patience is not None:
             loss = jnp.float32("nan")
-            for place, (first, *_) in enumerate(results):
-                signed = -first.value if first.higher_is_better else first.value
-                loss = jnp.where(added & (watched == place), signed, loss)
+            for place, (_, values) in enumerate(results):
+                signed = -values[0] if scorers[place][0].higher_is_better else values[0]
+                loss = jnp.where(watched == place, signed, loss)
             state = early_stopping.update_best(state, before.best, loss, patience)
         return Progress(state, sums, scores, jnp.maximum(progress.coarseness, jnp.where(added, info.coarseness, 0)))
 
@@ -183,11 +191,10 @@ def run(
         running = (state.status == 0) & (patience is None or ~state.stopped)
         return (number < (turns if limit is None else limit)) & _in_any_member(running)
 
-    names = [[scorer.name for scorer in resolve_metrics(metrics, objective, state.config, rows)] for rows in sets]
     progress = Progress(
         state,
-        tuple(validation.sums_of(state, rows) for rows in sets) if sums is None else sums,
-        tuple({name: jnp.full(turns, jnp.nan, jnp.float32) for name in each} for each in names),
+        stacks.map(functools.partial(validation.sums_of, state)) if sums is None else sums,
+        tuple({scorer.name: jnp.full(turns, jnp.nan, jnp.float32) for scorer in each} for each in scorers),
         jnp.float32(0),
     )
     if turns == 0:

@@ -1,7 +1,6 @@
 """New leaves for a model's splits, as a differentiable function of the data and the settings."""
 
 import dataclasses
-import functools
 from typing import Any, cast
 
 import jax
@@ -28,6 +27,7 @@ from hessboost_jax._numerics.pytrees import is_traced, off_mesh
 from hessboost_jax._objectives.resolve import check_labels, resolve_objective, with_classes
 from hessboost_jax._objectives.resolved import ResolvedObjective, row_weights, with_offset
 from hessboost_jax._objectives.smooth import flush, mul
+from hessboost_jax._programs.program import LARGE, program
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import RANGES, Hyper, on_device
@@ -159,7 +159,7 @@ def _round_values(
     )
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@program(static=(4,), most=LARGE)
 def _refit(
     model: Model,
     x: Array | None,

@@ -49,7 +49,7 @@ def check_schedule(schedule: Any) -> dict[str, Schedule]:
     return dict(schedule or {})
 
 
-def tabulate(schedule: Mapping[str, Schedule], first: Array, count: int) -> dict[str, Any]:
+def tabulate(schedule: Mapping[str, Schedule], first: Array | np.int32, count: int) -> dict[str, Any]:
     """Each field's values for `count` rounds from `first` on. As tables, new functions compile nothing."""
     if not schedule:
         return {}

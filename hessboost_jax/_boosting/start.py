@@ -1,6 +1,5 @@
 """The start of a run, from nothing or from a model (warm start)."""
 
-import functools
 from typing import Any
 
 import jax
@@ -22,6 +21,7 @@ from hessboost_jax._numerics import floats, hashing
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives.links import OutputSpec
 from hessboost_jax._objectives.resolve import check_labels, resolve_objective
+from hessboost_jax._programs.program import program
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._sharding.sharded import checkable, checked_margin, into_slots, processes_of, stored, usable_with
@@ -67,7 +67,7 @@ def init(
         max_rounds = checks.whole("max_rounds", max_rounds, 1, MAX_ROUNDS)
         objective = resolve_objective(config, stored(data))
         check_labels(objective, checkable(data))
-        _refuse_unsuited(config, data)
+        refuse_unsuited(config, data)
         seed = hashing.seed_from_key(key)
         if model is not None:
             refuse_other_model(model, config, objective.head, max_rounds)
@@ -78,10 +78,10 @@ def init(
             check_margin("margin", margin, objective.head)
     processes.agree(config=config, max_rounds=max_rounds, key=seed, model=model, margin=margin is not None)
     if model is None:
-        state = _cold_start(seed, config, data, max_rounds)
+        state = cold_start(seed, config, data, max_rounds)
     else:
         model, lookup = adopt(usable_with(data, model), data.bins)
-        state = _warm_start(
+        state = warm_start(
             seed, config, data, max_rounds, model.replace(head=objective.head), lookup, into_slots(data, margin)
         )
         if not is_traced(state.status) and state.status & int(Fault.NO_MARGIN):
@@ -114,7 +114,8 @@ def check_signs(config: Config, schema: Schema, owner: str) -> None:
         raise ValueError(f"monotone_constraints is not 0 for features {coded}, which are categorical.")
 
 
-def _refuse_unsuited(config: Config, data: Dataset) -> None:
+def refuse_unsuited(config: Config, data: Dataset) -> None:
+    """Raises if the settings ask for features, queries or sums that `data` cannot give."""
     layout = data.bins.layout
     check_signs(config, data.bins.schema, "X")
     highest = max((index for each in config.interaction_constraints or () for index in each), default=0)
@@ -177,9 +178,9 @@ def _new_state(
     return jax.tree.map(jnp.copy, state)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@program(static=(3,))
 @per_shard(Role.STATE, max_rounds=Role.STATIC)
-def _cold_start(seed: Array, config: Config, data: Dataset, max_rounds: int) -> State:
+def cold_start(seed: Array, config: Config, data: Dataset, max_rounds: int) -> State:
     """A state with no trees, whose margins are the objective's constant start."""
     data = refuse_derivatives(data)
     objective = resolve_objective(config, data)
@@ -206,15 +207,15 @@ def _with_room(model: Model, rounds: int, leaves: int) -> Model:
     return map_rounds(resize, model).replace(num_rounds=jnp.minimum(model.num_rounds, rounds))
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@program(static=(3,))
 @per_shard(Role.STATE, max_rounds=Role.STATIC, margin=Role.ROWS)
-def _warm_start(
+def warm_start(
     seed: Array, config: Config, data: Dataset, max_rounds: int, model: Model, lookup: Lookup, margin: Array | None
 ) -> State:
     """A state for continued training. Its margins are `margin`, or come from walking the trees over the binned rows."""
     status = data_faults(resolve_objective(config, data), data) | flag(Fault.FULL, model.num_rounds > max_rounds)
     model, margin = refuse_derivatives((_with_room(model, max_rounds, config.leaf_limit), margin))
-    began_from = _hash(model)
+    began_from = hash_model(model)
     first = jnp.where(binned.is_walkable(model, data.bins, lookup), 0, model.num_rounds)
     origin = binned.origin_sums(model, first, margin, data.num_rows)
     mode = mode_of(config)
@@ -230,7 +231,8 @@ def _warm_start(
     return state.replace(began_from=began_from)
 
 
-def _hash(model: Model) -> Array:
+@program()
+def hash_model(model: Model) -> Array:
     """uint32, of the rounds in use whatever the capacity. Checkpoints hold it, so it is part of their format."""
     trees, used = model.trees, traversal.rounds_between(model, 0, model.max_rounds)
     parts = (floats.to_bits(model.leaves), trees.feature, trees.threshold, trees.missing_left)

@@ -19,9 +19,12 @@ from hessboost_jax._data.schema import narrow, numeric_array
 from hessboost_jax._model.model import Model
 from hessboost_jax._numerics import floats
 from hessboost_jax._numerics.pytrees import pytree
+from hessboost_jax._objectives.links import OutputSpec
 from hessboost_jax._objectives.resolve import resolve_objective
 from hessboost_jax._objectives.resolved import ResolvedObjective, usable_hessian, with_offset
+from hessboost_jax._programs.program import LARGE, program
 from hessboost_jax._settings import checks
+from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper, on_device
 from hessboost_jax._sharding.sharded import given_rows, into_slots
 from hessboost_jax._typing import ArrayLike
@@ -127,11 +130,16 @@ def check_step(state: State, data: Dataset, hyper: Hyper) -> None:
 
 def objective_of(state: State, data: Dataset) -> ResolvedObjective:
     """The state's objective, once the labels have the shape that it began with."""
-    objective = resolve_objective(state.config, data)
-    if objective.head.shape(data.num_rows) != state.model.head.shape(data.num_rows):
+    return objective_for(state.config, state.model.head, data)
+
+
+def objective_for(config: Config, head: OutputSpec, data: Dataset) -> ResolvedObjective:
+    """The objective, once the labels suit a model with this head."""
+    objective = resolve_objective(config, data)
+    if objective.head.shape(data.num_rows) != head.shape(data.num_rows):
         raise ValueError(
             f"The labels need margins of shape {objective.head.shape(data.num_rows)}, but the model gives "
-            f"{state.model.head.shape(data.num_rows)}."
+            f"{head.shape(data.num_rows)}."
         )
     if data.margin is not None:
         check_margin("A data set's margin", data.margin, objective.head)
@@ -164,7 +172,7 @@ def track_model(before: State, after: State) -> State:
     return after.replace(checksums=after.checksums.replace(model=before.checksums.model + change))
 
 
-@jax.jit
+@program(most=LARGE)
 @per_shard((Role.STATE, Role.REPLICATED), hyper=Role.SETTING)
 def _train_step(state: State, data: Dataset, hyper: Hyper) -> tuple[State, Info]:
     objective = objective_of(state, data)
@@ -172,7 +180,7 @@ def _train_step(state: State, data: Dataset, hyper: Hyper) -> tuple[State, Info]
     return track_model(state, new), info
 
 
-@jax.jit
+@program(most=LARGE)
 @per_shard((Role.STATE, Role.REPLICATED), hyper=Role.SETTING, grad=Role.ROWS, hess=Role.ROWS)
 def _update(state: State, data: Dataset, hyper: Hyper, grad: Array, hess: Array) -> tuple[State, Info]:
     state, hyper, enabled = _prepare(check_data_on_device(state, data, None), hyper, True)

@@ -1,7 +1,6 @@
 """Bin edges from a sample of the rows."""
 
 import dataclasses
-import functools
 import math
 import numbers
 from collections.abc import Sequence
@@ -30,6 +29,8 @@ from hessboost_jax._data.series import Column
 from hessboost_jax._data.sparse import Sparse
 from hessboost_jax._numerics import floats, hashing, keys
 from hessboost_jax._numerics.pytrees import is_traced, off_mesh, pytree, static
+from hessboost_jax._programs.program import program, to_device
+from hessboost_jax._programs.threads import in_threads, threads_for
 from hessboost_jax._settings import checks
 from hessboost_jax._typing import ArrayLike, Features, Integer, RowValues
 from hessboost_jax._warnings import warn
@@ -38,6 +39,8 @@ MAX_BINS = 65_535
 SAMPLE_SIZE = 200_000
 _COLUMNS_AT_ONCE = 32
 _COLUMNS_NAMED = 5
+_DRAWS_AT_ONCE = 1 << 17
+_LONG_COLUMN = 1 << 14
 
 
 class BinningParams(NamedTuple):
@@ -215,22 +218,35 @@ def sample_priority(ids: Any, weight: Any, seed: Any, xp: Any) -> Any:
 
 def _sample(rows: int, weight: Any, seed: Any, size: int, xp: Any, picked: Any = None) -> tuple[Any, Any]:
     """The `size` counted rows with the lowest draws, unless they are `picked` already, and their integer weights."""
-    weight = xp.ones(rows, np.float32) if weight is None else xp.where(weight >= floats.TINY, weight, np.float32(0))
+    weight = xp.broadcast_to(np.float32(1), (rows,)) if weight is None else weight
     if size == rows:
-        return slice(None), cuts.integer_weights(weight)
-    if picked is not None:
-        return picked, cuts.integer_weights(weight[picked])
-    ids = xp.arange(rows, dtype=np.int32)
-    priority = sample_priority(ids, weight, seed, xp)
-    if xp is np:
-        # The id in the low bits breaks ties as the device's stable sort does.
-        picked = np.sort(np.argpartition((priority.astype(np.int64) << 32) | ids, size)[:size])
-    else:
-        picked = lax.sort((priority, ids), num_keys=1, is_stable=True)[1][:size]
-    return picked, cuts.integer_weights(weight[picked])
+        picked = slice(None)
+    elif picked is None and xp is np:
+        picked = _lowest_rows(weight, seed, size)
+    elif picked is None:
+        ids = jnp.arange(rows, dtype=np.int32)
+        picked = lax.sort((sample_priority(ids, weight, seed, jnp), ids), num_keys=1, is_stable=True)[1][:size]
+    weight = weight[picked]
+    return picked, cuts.integer_weights(xp.where(weight >= floats.TINY, weight, np.float32(0)))
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
+def _lowest_rows(weight: np.ndarray, seed: Any, size: int) -> np.ndarray:
+    """The sample's rows, in order."""
+    priority = np.empty(len(weight), np.int32)
+
+    def draw(first: int) -> None:
+        own = slice(first, min(first + _DRAWS_AT_ONCE, len(weight)))
+        priority[own] = sample_priority(np.arange(first, own.stop, dtype=np.int32), weight[own], seed, np)
+
+    list(in_threads(draw, range(0, len(weight), _DRAWS_AT_ONCE), threads_for(len(weight))))
+    last = np.partition(priority, size - 1)[size - 1]
+    taken = priority < last
+    # Of equal draws the first are taken, as by the device's stable sort.
+    taken[np.flatnonzero(priority == last)[: size - np.count_nonzero(taken)]] = True
+    return np.flatnonzero(taken)
+
+
+@program(static=(3, 4, 5, 6))
 def _choose_on_device(
     x: Array, weight: Array | None, seed: Array, schema: Schema, size: int, max_bins: int, max_levels: int
 ) -> tuple[cuts.Chosen, cuts.Chosen | None]:
@@ -269,45 +285,62 @@ def _fit_on_device(x: Any, weight: Any, seed: Any, schema: Schema, params: Binni
     )
 
 
+class _Choice(NamedTuple):
+    """One column's edges or levels as keys, and what its schema must hold to give those keys."""
+
+    kind: str
+    categorical: bool
+    keys: np.ndarray
+    table: np.ndarray | None = None
+    labels: tuple[Any, ...] | None = None
+
+
+def _choose(schema: Schema, params: BinningParams, feature: int, column: Column, counts: np.ndarray) -> _Choice:
+    if _has_labels(column):
+        values, weight = cuts.weighed_values(column.values, counts)
+        kept = cuts.heaviest(weight, params.max_levels)
+        return _Choice(
+            column.kind, True, _first_keys(kept.sum(), params.max_levels), None, as_labels(column, values[kept])
+        )
+    if categorical := column.categorical or feature in schema.categorical:
+        codes = widen(column.values[counts > 0])
+        _refuse_fractions(title(schema.names, feature), codes[~is_missing(codes, schema.missing)], schema.missing)
+    find, limit = (wide.level_table, params.max_levels) if categorical else (wide.cut_table, params.max_bins)
+    table = None if fits_float32(column.values.dtype) else find(column.values, counts, schema.missing, limit)
+    if table is not None:
+        return _Choice(column.kind, categorical, _first_keys(len(table), limit), table)
+    choose = cuts.levels if categorical else cuts.edges
+    return _Choice(column.kind, categorical, choose(column_keys(schema, feature, column.values), counts, limit).table)
+
+
 def _fit_on_host(
     x: Any, weight: Any, seed: Any, schema: Schema, params: BinningParams, picked: np.ndarray | None = None
 ) -> tuple[Schema, np.ndarray, np.ndarray | None]:
-    weight, max_bins, max_levels = None if weight is None else np.asarray(weight), params.max_bins, params.max_levels
+    weight, limits = None if weight is None else np.asarray(weight), (params.max_bins, params.max_levels)
+
+    def choose_unless_few(item: tuple[int, tuple[Column, np.ndarray]]) -> Any:
+        feature, given = item
+        few = rare.few_values(schema, feature, *given, *limits) if params.rare_values else None
+        return few or _choose(schema, params, feature, *given)
+
     sample = sample_columns(x, *_sample(len(x), weight, seed, params.size, np, picked))
-    numbered = (
-        rare.with_rare_values(x, weight, sample, schema, max_bins, max_levels)
-        if params.rare_values
-        else enumerate(sample)
+    # Short columns would keep the threads waiting for Python's lock.
+    length = x.matrix.nnz * params.size // math.prod(x.shape) if isinstance(x, Sparse) else params.size
+    threads = threads_for(length * x.shape[1]) if length >= _LONG_COLUMN else 1
+    chosen = dict(enumerate(in_threads(choose_unless_few, enumerate(sample), threads)))
+    few = {feature: each for feature, each in chosen.items() if not isinstance(each, _Choice)}
+    for feature, given in rare.with_rare_values(x, weight, few, schema):
+        chosen[feature] = _choose(schema, params, feature, *given)
+
+    schema = dataclasses.replace(
+        schema,
+        categorical=tuple(feature for feature, each in chosen.items() if each.categorical),
+        tables={feature: each.table for feature, each in chosen.items() if each.table is not None},
+        labels={feature: each.labels for feature, each in chosen.items() if each.labels is not None},
+        times={feature: each.kind for feature, each in chosen.items() if each.kind in TIME_KINDS},
     )
-    given, tables, labels, times, levels = set(schema.categorical), {}, {}, {}, {}
-    edges = np.full((schema.num_features, max_bins), keys.BEYOND)
-    for feature, (column, counts) in numbered:
-        if column.kind in TIME_KINDS:
-            times[feature] = column.kind
-        categorical = column.categorical or feature in given
-        if _has_labels(column):
-            values, codes = np.unique(column.values, return_inverse=True)
-            kept = cuts.heaviest(np.bincount(codes, counts, len(values)).astype(np.int32), max_levels)
-            labels[feature] = as_labels(column, values[kept])
-            levels[feature] = _first_keys(kept.sum(), max_levels)
-            continue
-        if categorical:
-            codes = widen(column.values[counts > 0])
-            _refuse_fractions(title(schema.names, feature), codes[~is_missing(codes, schema.missing)], schema.missing)
-        find, limit = (wide.level_table, max_levels) if categorical else (wide.cut_table, max_bins)
-        table = None if fits_float32(column.values.dtype) else find(column.values, counts, schema.missing, limit)
-        if table is None:
-            choose = cuts.levels if categorical else cuts.edges
-            found = choose(column_keys(schema, feature, column.values), counts, limit).table
-        else:
-            tables[feature], found = table, _first_keys(len(table), limit)
-        if categorical:
-            levels[feature] = found
-        else:
-            edges[feature] = found
-    tables, labels, times = (dict(sorted(each.items())) for each in (tables, labels, times))  # type: ignore[assignment]
-    schema = dataclasses.replace(schema, categorical=tuple(sorted(levels)), tables=tables, labels=labels, times=times)
-    return schema, edges, np.stack([levels[feature] for feature in schema.categorical]) if levels else None
+    edges = np.stack([_first_keys(0, params.max_bins) if each.categorical else each.keys for each in chosen.values()])
+    return schema, edges, np.stack([chosen[each].keys for each in schema.categorical]) if schema.categorical else None
 
 
 def _has_labels(column: Column) -> bool:
@@ -358,7 +391,7 @@ def _build_bins(schema: Schema, edges: Any, levels: Any) -> Bins:
 
     def resize(table: Any, width: int) -> Array:
         padding = ((0, 0), (0, max(0, width - table.shape[1])))
-        return jnp.asarray(keys.namespace(table).pad(table[:, :width], padding, constant_values=keys.BEYOND))
+        return to_device(keys.namespace(table).pad(table[:, :width], padding, constant_values=keys.BEYOND))
 
     return Bins(
         edges=resize(edges, layout.largest(False) - 1),

@@ -51,16 +51,20 @@ def integer_weights(weight: Any) -> Any:
     return scaled(coarse + np.int32(29) - _exponent(xp.maximum(scaled(coarse).sum(dtype=np.int32), 1)))
 
 
+def weighed_values(values: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted distinct values, and the int32 weight of each."""
+    if weight.size and weight.min() == weight.max():  # Then a sort will do, which is far quicker than an argsort.
+        values, counts = np.unique(values, return_counts=True)
+        return values, counts.astype(np.int32) * weight[0]
+    values, run = np.unique(values, return_inverse=True)
+    return values, np.bincount(run, weight, len(values)).astype(np.int32)
+
+
 def distinct(column: Any, weight: Any) -> tuple[Any, Any]:
     """The sorted distinct keys that are present, and their weights. JAX results are padded with weight 0."""
     if isinstance(column, np.ndarray):
         present = (column != keys.MISSING) & (weight > 0)
-        column, weight = column[present], weight[present]
-        if weight.size and weight.min() == weight.max():
-            values, counts = np.unique(column, return_counts=True)
-            return values, counts.astype(np.int32) * weight[0]
-        values, run = np.unique(column, return_inverse=True)
-        return values, np.bincount(run, weight, len(values)).astype(np.int32)
+        return weighed_values(column[present], weight[present])
     column = jnp.where((column == keys.MISSING) | (weight == 0), keys.BEYOND, column)
     column, weight = lax.sort((column, jnp.where(column == keys.BEYOND, 0, weight)), num_keys=1, is_stable=False)
     place = jnp.cumsum(column != jnp.concatenate([column[:1], column[:-1]]), dtype=jnp.int32)
@@ -112,7 +116,10 @@ def gather(values: Any, chosen: Any, size: int) -> Any:
 def edges(column: Any, weight: Any, max_bins: int) -> Chosen:
     """The table is int32[max_bins]: the highest key of each bin. The last bin's, and any padding, is `BEYOND`."""
     values, weight = distinct(column, weight)
-    return _chosen(gather(midpoints(values[:-1], values[1:]), choose_cuts(weight, max_bins), max_bins), values, weight)
+    low, high, chosen = values[:-1], values[1:], choose_cuts(weight, max_bins)
+    if isinstance(values, np.ndarray):  # With shapes free to vary, only the few that are chosen need a midpoint.
+        low, high, chosen = low[chosen], high[chosen], chosen[chosen]
+    return _chosen(gather(midpoints(low, high), chosen, max_bins), values, weight)
 
 
 def heaviest(weight: Any, count: int) -> Any:

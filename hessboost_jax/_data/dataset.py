@@ -1,26 +1,23 @@
 """Binned rows with their labels."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from hessboost_jax._data import row_arrays, unseen
+from hessboost_jax._data.binning import bin_rows
 from hessboost_jax._data.bins import Bins
-from hessboost_jax._data.inputs import check_features, prepare
+from hessboost_jax._data.inputs import check_features
 from hessboost_jax._data.queries import Queries, find_queries
-from hessboost_jax._data.schema import device_keys, level_numbers
-from hessboost_jax._numerics import floats, hashing, keys
+from hessboost_jax._numerics import floats
 from hessboost_jax._numerics.pytrees import off_mesh, pytree
+from hessboost_jax._programs.program import to_device
 from hessboost_jax._settings import checks
 from hessboost_jax._typing import Features, PyTree, RowValues
-from pallas_kernels.runtime.metal import metal_safe
 
-_BLOCK_CELLS = 1 << 23
 _REPLACEABLE = ("y", "weight", "offset", "margin", "group")
 
 
@@ -94,12 +91,17 @@ class Dataset:
         if "group" in changes:
             group = fields.pop("group")
             fields["queries"] = None if group is None else find_queries(row_arrays.query_ids(group), rows)
-        fields["weight"] = None if weight is None else jnp.asarray(weight)
+        fields["weight"] = None if weight is None else to_device(weight)
         return Dataset(**fields)
 
     def __repr__(self) -> str:
         extras = "".join(f", {name}" for name in ("weight", "offset", "queries") if getattr(self, name) is not None)
         return f"Dataset(features={self.bins.schema.num_features}, words={getattr(self.words, 'shape', None)}{extras})"
+
+
+@pytree
+class Masked(Dataset):
+    """A data set that was given no weights. Those that it has only tell its rows from padding."""
 
 
 def dataset(
@@ -130,94 +132,23 @@ def dataset(
         >>> hb.dataset(hb.fit_bins(X), X, y, weight=np.ones(200)).num_rows
         200
     """
+    x, data = unbinned(bins, X, y, weight=weight, group=group, offset=offset, margin=margin)
+    return with_binned_rows(data, bins, x)
+
+
+def unbinned(bins: Bins, X: Features, y: PyTree, **arrays: RowValues | None) -> tuple[Any, Dataset]:
+    """The checked features, and their data set with only the shapes of its rows and its fingerprint."""
     checks.instance("bins", bins, Bins)
     x = off_mesh(check_features(bins.schema, X))
-    rows = row_arrays.count_rows(x)
-    # The cheap checks come before the binning, on a data set whose rows are only a shape.
-    fields: dict[str, Any] = dict.fromkeys(("y", "weight", "offset", "margin", "queries", "fingerprint"))
-    fields |= {"bins": bins, "words": jax.ShapeDtypeStruct((rows, bins.layout.packing.words), jnp.int32)}
-    data = Dataset(**fields).replace(y=y, weight=weight, group=group, offset=offset, margin=margin)
+    fields: dict[str, Any] = dict.fromkeys(("y", "weight", "offset", "margin", "queries"))
+    fields["words"] = jax.ShapeDtypeStruct((row_arrays.count_rows(x), bins.layout.packing.words), jnp.int32)
+    fields["fingerprint"] = jax.ShapeDtypeStruct((), jnp.uint32)
+    data = Dataset(bins=bins, **fields).replace(y=y, **arrays)
     unseen.check_levels(bins.schema, bins.levels, x, data.weight)
-    words, trusted = (
-        _bin_device_rows(bins, prepare(bins.schema, x)) if isinstance(x, jax.Array) else _bin_host_rows(bins, x)
-    )
-    return dataclasses.replace(data, words=words, fingerprint=_fingerprint(bins, words, trusted))
+    return x, data
 
 
-def _block_rows(bins: Bins) -> int:
-    return max(1, _BLOCK_CELLS // bins.schema.num_features)
-
-
-def _bin_host_rows(bins: Bins, x: Any) -> tuple[Array, bool]:
-    """Sends the rows a block at a time, so that neither the host nor the device ever holds them all as floats."""
-    size = _block_rows(bins)
-    if len(x) <= size:
-        return _bin_device_rows(bins, prepare(bins.schema, x))[0], True
-    words = jnp.zeros((len(x), bins.layout.packing.words), jnp.int32)
-    for wanted in range(0, len(x), size):
-        # The last block overlaps the one before, so that all have one shape and compile once.
-        first = min(wanted, len(x) - size)
-        block = prepare(bins.schema, x[first : first + size])
-        words = _fill(jax.block_until_ready(words), bins, block, np.int32(first))
-    return words, True
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def _fill(words: Array, bins: Bins, x: Array, first: Array) -> Array:
-    return lax.dynamic_update_slice_in_dim(words, _bin_block(bins, x), first, 0)
-
-
-def _bin_block(bins: Bins, x: Array) -> Array:
-    layout = bins.layout
-    values, _ = device_keys(bins.schema, x)
-    feature = jnp.arange(layout.num_features, dtype=jnp.int32)[None]
-    binned = jnp.where(values == keys.MISSING, 0, 1 + keys.count_below(bins.edges, feature, values))
-    if bins.levels is not None:
-        categorical = np.array(layout.categorical)
-        binned = metal_safe(
-            lambda x, new: x.at[:, categorical].set(new), binned, level_numbers(bins.levels, values[:, categorical])
-        )
-    return layout.packing.pack(binned[:, layout.features] if layout.packing.wide else binned)
-
-
-@jax.jit
-def _bin_device_rows(bins: Bins, x: Array) -> tuple[Array, Array | bool]:
-    x, size = lax.stop_gradient(x), _block_rows(bins)
-    tagged = device_keys(bins.schema, x)[1]
-    trusted = True if tagged is None else tagged.all()
-    if len(x) <= size:
-        return _bin_block(bins, x), trusted
-
-    def bin_block(number: Array, words: Array) -> Array:
-        first = jnp.minimum(number * size, len(x) - size)
-        return _fill(words, bins, lax.dynamic_slice_in_dim(x, first, size), first)
-
-    words = jnp.zeros((len(x), bins.layout.packing.words), jnp.int32)
-    return lax.fori_loop(0, -(-len(x) // size), bin_block, words), trusted
-
-
-def hash_table(table: Array) -> Array:
-    """A uint32 hash of a two-dimensional int32 array."""
-
-    def share(block: Array, first: Array | int) -> Array:
-        row, word = (lax.broadcasted_iota(jnp.uint32, block.shape, axis) for axis in (0, 1))
-        return hashing.draw(hashing.draw(hashing.mix(word), row + jnp.uint32(first)), block).sum(dtype=jnp.uint32)
-
-    # In blocks, as the CPU's compiler would store the hash of every cell before adding them up.
-    size = max(1, _BLOCK_CELLS // max(1, table.shape[1]))
-    blocks = len(table) // size
-    total = share(table[blocks * size :], blocks * size)
-
-    def add(number: Array, total: Array) -> Array:
-        return total + share(lax.dynamic_slice_in_dim(table, number * size, size), number * size)
-
-    return lax.fori_loop(0, blocks, add, total) if blocks else total
-
-
-@jax.jit
-def _fingerprint(bins: Bins, words: Array, trusted: Array) -> Array:
-    value = hash_table(words)
-    for table in jax.tree.leaves(bins):
-        value = hashing.draw(value, hash_table(table))
-    # The low bit is set, as 0 marks rows that were encoded for other bins.
-    return jnp.where(trusted, value | np.uint32(1), np.uint32(0))
+def with_binned_rows(data: Dataset, bins: Bins, x: Any) -> Dataset:
+    """A data set from `unbinned`, which may have been padded since, with `x` in `bins`."""
+    words, fingerprint = bin_rows(bins, x, data.num_rows)
+    return dataclasses.replace(data, words=words, fingerprint=fingerprint)

@@ -14,6 +14,7 @@ from hessboost_jax._data.schema import Schema, column_keys, narrow
 from hessboost_jax._data.series import KINDS, Column, narwhals, read_series
 from hessboost_jax._extras import require
 from hessboost_jax._numerics import keys
+from hessboost_jax._programs.threads import in_threads, threads_for
 from hessboost_jax._settings import checks
 
 _NAMES_SHOWN = 5
@@ -40,10 +41,13 @@ class Frame:
 
     def sample(self, picked: Any, counts: np.ndarray) -> Iterator[tuple[Column, np.ndarray]]:
         """Each column's values in the `picked` rows that count and are not null, with their `counts`."""
-        for column in self.columns:
+
+        def take(column: Column) -> tuple[Column, np.ndarray]:
             column = column.take(picked)
             kept = ~column.null & (counts > 0)
-            yield canonical_numbers(column.take(kept)), counts[kept]
+            return canonical_numbers(column.take(kept)), counts[kept]
+
+        return in_threads(take, self.columns, threads_for(len(counts) * len(self.columns)))
 
     def floats(self) -> np.ndarray:
         """float32[rows, features], of a frame that holds only numbers."""

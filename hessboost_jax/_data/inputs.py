@@ -15,9 +15,14 @@ from hessboost_jax._data.frames import Frame, is_frame, read_frame, title
 from hessboost_jax._data.schema import Schema, fits_float32, host_keys, narrow, numeric_array
 from hessboost_jax._data.series import Column
 from hessboost_jax._data.sparse import Sparse, is_sparse, read_sparse
+from hessboost_jax._numerics import keys
 from hessboost_jax._numerics.pytrees import is_traced
+from hessboost_jax._programs.program import on_one_device
+from hessboost_jax._programs.threads import in_threads, threads_for
 
 _SAMPLE_CELLS = 1 << 25
+_TILE_CELLS = 1 << 17
+"""So many values stay in the cache while they are transposed."""
 
 
 def read_features(features: Any, schema: Schema | None = None) -> Any:
@@ -39,10 +44,28 @@ def sample_columns(x: Any, picked: Any, counts: np.ndarray) -> Iterator[tuple[Co
 
 
 def _sample_array(x: np.ndarray, picked: Any, counts: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    width = max(1, _SAMPLE_CELLS // len(counts))
+    width, rows = max(1, _SAMPLE_CELLS // len(counts)), np.arange(len(x)) if isinstance(picked, slice) else picked
     for first in range(0, x.shape[1], width):
-        for values in np.ascontiguousarray(x[picked, first : first + width].T):
+        for values in _by_column(x[:, first : first + width], rows):
             yield values, counts
+
+
+def _by_column(x: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`x[rows].T`, with each column in one piece."""
+    columns, height = np.empty((x.shape[1], len(rows)), x.dtype), max(1, _TILE_CELLS // x.shape[1])
+
+    def copy(first: int) -> None:
+        columns[:, first : first + height] = x[rows[first : first + height]].T
+
+    list(in_threads(copy, range(0, len(rows), height), threads_for(columns.size)))
+    return columns
+
+
+def small_to_host(x: Any, most_cells: int) -> Any:
+    """A device array as NumPy's, where that costs less than compiling for its shape. A pinned one stays where it is."""
+    if not isinstance(x, jax.Array) or not on_one_device(x) or x.committed:
+        return x
+    return jax.device_get(x) if x.size <= most_cells or next(iter(x.devices())).platform == "cpu" else x
 
 
 def is_encoded(schema: Schema, x: Any) -> bool:
@@ -113,3 +136,10 @@ def prepare(schema: Schema, x: Any) -> Any:
     result[..., :-1] = (x.keys(schema) if isinstance(x, Frame) else host_keys(schema, np.asarray(x))).view(np.uint32)
     result[..., -1] = schema.tag
     return result
+
+
+def bare_rows(schema: Schema, x: Any, rows: int) -> np.ndarray:
+    """Checked host features as `schema.bare` reads them, float32 or int32 keys, with missing rows up to `rows`."""
+    x = prepare(schema, x)
+    x, missing = (x[:, :-1].view(np.int32), keys.MISSING) if schema.needs_encoding else (x, np.float32("nan"))
+    return x if len(x) == rows else np.concatenate([x, np.full((rows - len(x), x.shape[1]), missing)])

@@ -13,6 +13,7 @@ from jax import Array
 
 from hessboost_jax._data import row_arrays
 from hessboost_jax._numerics.pytrees import is_traced, pytree, static
+from hessboost_jax._programs.program import to_device
 
 _WIDTHS = (32, 16, 8, 4, 2)
 _MOST_SLOTS_PER_ROW = 1.2
@@ -56,7 +57,7 @@ def find_queries(group: Any, rows: int) -> Queries:
     width = next((w for w in _WIDTHS if rows + (-sizes % w).sum() <= _MOST_SLOTS_PER_ROW * rows), _WIDTHS[-1])
     arrays, beyond = lay_tiles(sizes, width)
     queries = Queries(
-        **{name: jnp.asarray(array.astype(np.int32)) for name, array in (arrays | {"of_row": of_row}).items()},
+        **{name: to_device(array.astype(np.int32)) for name, array in (arrays | {"of_row": of_row}).items()},
         width=width,
         tiles_beyond=beyond,
     )

@@ -7,12 +7,9 @@ weight of 1, which is too little to move a quantile. Other columns, and so most 
 """
 
 import functools
-import threading
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -23,10 +20,11 @@ from hessboost_jax._data.schema import Schema, fits_float32, float_keys, is_miss
 from hessboost_jax._data.series import Column
 from hessboost_jax._data.sparse import Sparse
 from hessboost_jax._numerics import floats, keys
+from hessboost_jax._programs.program import program
+from hessboost_jax._programs.threads import in_threads, threads_for
 
 MOST_ROWS = 1 << 16
 _BLOCK_ROWS, _BLOCK_COLUMNS = 1 << 16, 32
-_THREADS = 8
 _COMPARED_ONE_BY_ONE = 8
 """Up to so many values, a comparison with each is quicker than a sort."""
 
@@ -53,13 +51,7 @@ def few_values(
     head = slice(4 * limit + 8)
     if len(np.unique(_comparable(column.values[head][counts[head] > 0]))) > limit + 2:
         return None
-    values, counts = _comparable(column.values[counts > 0]), counts[counts > 0]
-    if len(counts) and counts.min() == counts.max():
-        values, times = np.unique(values, return_counts=True)
-        counts = times * counts[0]
-    else:
-        values, run = np.unique(values, return_inverse=True)
-        counts = np.bincount(run, counts, len(values))
+    values, counts = cuts.weighed_values(_comparable(column.values[counts > 0]), counts[counts > 0])
     if _is_present(column, values, schema.missing).sum() > limit:
         return None
     return column._replace(values=values, null=np.zeros(len(values), bool)), counts.astype(np.int32)
@@ -106,15 +98,13 @@ def _in_array(x: np.ndarray, seen: Mapping[int, Column]) -> Iterator[tuple[np.nd
         return [first + _outside(values, seen[f].values) for f, values in zip(features, block, strict=True)]
 
     every = list(seen)
-    with ThreadPoolExecutor(_THREADS) as pool:
-        # A pool takes no work once the main thread has ended.
-        each: Any = pool.map if len(x) > _BLOCK_ROWS and threading.main_thread().is_alive() else map
-        for start in range(0, len(every), _BLOCK_COLUMNS):
-            features = every[start : start + _BLOCK_COLUMNS]
-            blocks = each(functools.partial(search, features), range(0, len(x), _BLOCK_ROWS))
-            for feature, parts in zip(features, zip(*blocks, strict=True), strict=True):
-                rows = np.concatenate(parts)
-                yield rows, x[rows, feature]
+    for start in range(0, len(every), _BLOCK_COLUMNS):
+        features = every[start : start + _BLOCK_COLUMNS]
+        threads = threads_for(len(x) * len(features))
+        blocks = in_threads(functools.partial(search, features), range(0, len(x), _BLOCK_ROWS), threads)
+        for feature, parts in zip(features, zip(*blocks, strict=True), strict=True):
+            rows = np.concatenate(parts)
+            yield rows, x[rows, feature]
 
 
 def find_rare(
@@ -122,7 +112,7 @@ def find_rare(
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """Each feature of `seen`, with the host rows that join its sample, and their values. `ids` orders the rows."""
     if isinstance(x, Frame):
-        found: Any = (_in_frame(x, *item) for item in seen.items())
+        found: Any = in_threads(lambda item: _in_frame(x, *item), seen.items(), threads_for(len(x) * len(seen)))
     elif isinstance(x, Sparse):
         by_column = x.matrix.tocsc() if seen else None
         found = (_in_sparse(by_column, *item) for item in seen.items())
@@ -138,15 +128,9 @@ def find_rare(
 
 
 def with_rare_values(
-    x: Any, weight: Any, sample: Iterator[tuple[Column, np.ndarray]], schema: Schema, max_bins: int, max_levels: int
+    x: Any, weight: Any, few: Mapping[int, tuple[Column, np.ndarray]], schema: Schema
 ) -> Iterator[tuple[int, tuple[Column, np.ndarray]]]:
-    """The columns of the `sample` of host rows, numbered. Those with few values come last, with their rare ones."""
-    few = {}
-    for feature, given in enumerate(sample):
-        if (found := few_values(schema, feature, *given, max_bins, max_levels)) is None:
-            yield feature, given
-        else:
-            few[feature] = found
+    """The results of `few_values` by feature, each with its rare values in the host rows `x`."""
     for feature, _, values in find_rare(x, weight, {f: column for f, (column, _) in few.items()}, schema.missing):
         column, counts = few[feature]
         counts, values = np.append(counts, np.ones(len(values), np.int32)), _comparable(values)
@@ -154,7 +138,7 @@ def with_rare_values(
         yield feature, (canonical_numbers(column) if isinstance(x, Frame) else column, counts)
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6))
+@program(static=(5, 6))
 def choose_again(
     x: Array,
     weight: Array | None,

@@ -12,6 +12,7 @@ from hessboost_jax._data.schema import narrow, numeric_array
 from hessboost_jax._data.series import KINDS, Column, is_series, read_series
 from hessboost_jax._numerics import floats, sums
 from hessboost_jax._numerics.pytrees import is_traced
+from hessboost_jax._programs.program import to_device
 
 
 def count_rows(x: Any) -> int:
@@ -28,6 +29,11 @@ def count_rows(x: Any) -> int:
 def counted(weight: Any) -> np.ndarray | None:
     """Which rows count, on the host; None for all of them."""
     return None if weight is None else np.asarray(weight) >= floats.TINY
+
+
+def host_weights(weight: Any, rows: int) -> np.ndarray:
+    """`Dataset.row_weights` on the host, where it compiles nothing."""
+    return np.ones(rows, np.float32) if weight is None else np.where(counted(weight), weight, np.float32(0))  # type: ignore[arg-type]
 
 
 def refuse_rows(name: str, values: Any, good: np.ndarray, rule: str, among: np.ndarray | None = None) -> None:
@@ -107,10 +113,10 @@ def finite(name: str, value: Any, rows: int, weight: Any, *, keep_integers: bool
     host, among = np.asarray(value), None if is_traced(weight) else counted(weight)
     read = host if among is None else host[among]
     if whole and int(read.min()) >= -(2**31) and int(read.max()) < 2**31:
-        return jnp.asarray(value.astype(np.int32))
+        return to_device(value.astype(np.int32))
     if not is_traced(weight):
         refuse_rows(name, host, np.isfinite(narrow(host)), "finite in float32", among)
-    return jnp.asarray(narrow(value))
+    return to_device(narrow(value))
 
 
 def labels(y: Any, rows: int, weight: Any) -> Any:

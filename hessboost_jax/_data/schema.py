@@ -79,6 +79,13 @@ class Schema:
         return not (self.strict or self.labels or self.times)
 
     @functools.cached_property
+    def bare(self) -> "Schema":
+        """What a program must know of rows from `inputs.bare_rows`: no names, labels or tables."""
+        if self.needs_encoding:
+            return Schema(self.num_features, self.categorical)
+        return Schema(self.num_features, self.categorical, self.missing, rules=self.rules)
+
+    @functools.cached_property
     def digest(self) -> bytes:
         state = hashlib.sha256(repr((self.num_features, self.categorical, self.missing)).encode())
         for feature, table in sorted(self.tables.items()):
@@ -251,6 +258,8 @@ def _place_in_tables(schema: Schema, values: Array) -> Array:
 
 def device_keys(schema: Schema, prepared: Array) -> tuple[Array, Array | None]:
     """The keys of prepared features and, if they were encoded, which rows were encoded for this schema."""
+    if prepared.dtype == np.int32:
+        return prepared, None
     if schema.needs_encoding and not (schema.takes_float32 and prepared.dtype == np.float32):
         return prepared[..., :-1].view(jnp.int32), prepared[..., -1] == schema.tag
     values = float_keys(prepared, schema.missing) if schema.rules is None else _keys_by_rules(schema, prepared)

@@ -14,8 +14,7 @@ _INFINITY = int(keys.to_keys(np.array(np.inf, np.float32)))
 def _distinct(column: np.ndarray, weight: np.ndarray, missing: float | None) -> tuple[np.ndarray, np.ndarray]:
     column = widen(column)
     present = ~is_missing(column, missing) & (weight > 0)
-    values, run = np.unique(column[present], return_inverse=True)
-    return values, np.bincount(run, weight[present], len(values)).astype(np.int32)
+    return cuts.weighed_values(column[present], weight[present])
 
 
 def _meets_missing(narrowed: np.ndarray, missing: float | None) -> bool:

@@ -1,6 +1,5 @@
 """SHAP values, in blocks of trees and rows."""
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -14,8 +13,9 @@ from hessboost_jax._data.schema import device_keys
 from hessboost_jax._explain.splits import by_depth, describe
 from hessboost_jax._explain.tree_shap import contributions
 from hessboost_jax._model import traversal
-from hessboost_jax._model.blocks import in_blocks
+from hessboost_jax._model.blocks import Work, in_blocks
 from hessboost_jax._model.model import Model, check_single
+from hessboost_jax._programs.program import program
 from hessboost_jax._sharding.rowwise import where_rows_lie
 from hessboost_jax._typing import Features
 from pallas_kernels.runtime.metal import metal_safe
@@ -65,7 +65,7 @@ def shap_values(model: Model, X: Features) -> Array:
     check_single(model)
     blocks = CPU_BLOCKS if jax.default_backend() == "cpu" else DEVICE_BLOCKS
     x = check_features(model.schema, X)
-    return in_blocks(model, lambda x, _: where_rows_lie(explain, model, x, static=(blocks,)), x)
+    return in_blocks(model, lambda model, x, _: where_rows_lie(explain, model, x, static=(blocks,)), x, Work(cost=32))
 
 
 def _even_size(count: int, most: int) -> int:
@@ -73,7 +73,7 @@ def _even_size(count: int, most: int) -> int:
     return -(-count // -(-count // max(most, 1)))
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@program(static=(2,))
 def explain(model: Model, x: Array, blocks: Blocks) -> Array:
     """`shap_values` for encoded features."""
     rows, features = math.prod(x.shape[:-1]), model.num_features

@@ -24,6 +24,7 @@ from hessboost_jax._numerics.pytrees import select
 from hessboost_jax._objectives.metrics import resolve_metrics
 from hessboost_jax._objectives.resolve import resolve_objective
 from hessboost_jax._objectives.resolved import with_offset
+from hessboost_jax._programs.program import LARGE, program
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
 from pallas_kernels.runtime.dispatch import over_members
@@ -58,17 +59,16 @@ class _Carry(NamedTuple):
     outcome: Outcome
 
 
-@functools.partial(jax.jit, static_argnames=("folds", "num_rounds", "metrics", "sequential"))
+@program(static=(8, 9, 10, 11), most=LARGE)
 def run_batch(
-    key: Array,
+    seed: np.uint32,
     config: Config,
     data: Dataset,
     fold: Array,
     hypers: Hyper,
-    enabled: Array,
+    enabled: Any,
     tables: dict[str, Any],
-    patience: Array,
-    *,
+    patience: Array | int,
     folds: int,
     num_rounds: int,
     metrics: Any,
@@ -94,7 +94,7 @@ def run_batch(
     def step(iteration: Array, state: State, number: Array, hyper: Hyper, running: Array) -> tuple[State, Array, Array]:
         now = schedules.at_turn(hyper, tables, iteration)
         state, info = boost(state, rows_of(number, False), now, objective, running)
-        scores = [value for *_, value in validation.scores_of(state, rows_of(number, True), state.sums, now, metrics)]
+        scores = validation.scores_of(state, rows_of(number, True), state.sums, now, metrics)
         added = state.round > iteration
         return state, jnp.where(added, jnp.stack(scores), np.float32("nan")), jnp.where(added, info.coarseness, 0)
 
@@ -122,7 +122,7 @@ def run_batch(
         news = by_member((states.sums, states.status, scores, coarseness))
         return _Carry(iteration + 1, states, jax.vmap(functools.partial(update_best, iteration))(outcome, *news))
 
-    states = over_runs(lambda number: init(key, config, rows_of(number, False), num_rounds))(numbers)
+    states = over_runs(lambda number: init(jax.random.key(seed), config, rows_of(number, False), num_rounds))(numbers)
     outcome = Outcome(
         loss=jnp.full(members, np.inf, jnp.float32),
         rounds=jnp.zeros(members, jnp.int32),

@@ -20,7 +20,9 @@ from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._fit import identity
 from hessboost_jax._formats import snapshots
 from hessboost_jax._formats.snapshots import Snapshot
-from hessboost_jax._model.model import map_rounds, trim
+from hessboost_jax._model.model import Model, trim
+from hessboost_jax._model.resize import resized
+from hessboost_jax._numerics import keys
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.hyper import RANGES, Hyper
@@ -197,14 +199,14 @@ def unpack(checkpoint: Checkpoint, snapshot: Snapshot, fresh: State) -> State:
     ours, room = fresh.model, fresh.model.max_rounds - model.max_rounds
     if model.schema != ours.schema:
         refuse(checkpoint, "the columns of X have other names, types or levels")
-    if model.leaves.shape[1:] != ours.leaves.shape[1:] or not np.array_equal(model.levels, ours.levels):  # type: ignore[arg-type]
+    if model.leaves.shape[1:] != ours.leaves.shape[1:] or _levels(model) != _levels(ours):
         refuse(checkpoint, "it went on from another model")
     if room < 0:
         raise ValueError(
             f"The checkpoint in {folder_of(checkpoint)} has {model.max_rounds} rounds, but state has room for "
             f"{ours.max_rounds}. Give init a larger max_rounds."
         )
-    model = map_rounds(lambda x: np.pad(np.asarray(x), [(0, room)] + [(0, 0)] * (x.ndim - 1)), model)
+    model = resized(model, ours.max_rounds, ours.leaves.shape[2], None if ours.levels is None else ours.levels.shape[1])
     rows = {name: arrays.get(name) for name in ("sums", "best_sums", "origin")}
     if fresh.placement is not None:
         rows = to_slots(fresh.placement, rows, 1)
@@ -217,6 +219,11 @@ def unpack(checkpoint: Checkpoint, snapshot: Snapshot, fresh: State) -> State:
         best=fresh.best.replace(rounds=fields["best_rounds"], score=arrays["best_score"][0], sums=rows["best_sums"]),
     )
     return jax.tree.map(_placed_like, fresh, with_model_checksum(saved))
+
+
+def _levels(model: Model) -> list[list[int]]:
+    """Without their padding, whose width depends on whether `init` was traced."""
+    return [] if model.levels is None else [row[row != keys.BEYOND].tolist() for row in np.asarray(model.levels)]
 
 
 def _placed_like(old: Array, new: Any) -> Array:

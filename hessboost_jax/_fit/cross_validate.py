@@ -1,5 +1,6 @@
 """Cross-validation of many settings in one call."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -11,12 +12,14 @@ from hessboost_jax._boosting.start import MAX_ROUNDS
 from hessboost_jax._boosting.status import describe
 from hessboost_jax._data.bins import SAMPLE_SIZE
 from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._data.row_arrays import host_weights
 from hessboost_jax._fit.batched_folds import Outcome, run_batch
 from hessboost_jax._fit.cv_result import CrossValidation
 from hessboost_jax._fit.diagnostics import warn_if_coarse
 from hessboost_jax._fit.folds import assign_folds
 from hessboost_jax._fit.prepare import prepare
 from hessboost_jax._fit.run import Labels, Metrics, Schedules
+from hessboost_jax._model.resize import with_length
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives.metrics import Scorer, resolve_metrics
 from hessboost_jax._objectives.resolve import resolve_objective
@@ -109,22 +112,26 @@ def cross_validate(
         schedule=schedule,
         members=members,
     )
-    config, data, patience = run.config, run.data, run.patience or num_rounds
-    objective = resolve_objective(config, data)
+    given, patience = run.unpadded or run, run.patience or num_rounds
+    config, data = given.config, given.data
+    objective, weight = resolve_objective(config, data), host_weights(data.weight, data.num_rows)
     groups = None if data.queries is None else np.asarray(data.queries.of_row)
-    fold = assign_folds(folds, split, data.y, groups, np.asarray(data.row_weights) > 0, seed)
+    fold = assign_folds(folds, split, data.y, groups, weight > 0, seed)
     count = int(fold.max()) + 1
     scorers = _scorers(run.metrics, objective, config, data, fold)
 
-    runs = batch_size or _runs_that_fit(config, data, objective.head.outputs, num_rounds, count)
+    runs = batch_size or _runs_that_fit(run.config, run.data, objective.head.outputs, num_rounds, count)
     batches = -(-len(members) // max(1, runs // count))
-    shared = (jax.random.key(np.uint32(seed)), config, data, jax.device_put(fold))
-    tables, parts = schedules.tabulate(run.schedule, jax.numpy.int32(0), num_rounds), []
-    static = {"folds": count, "num_rounds": num_rounds, "metrics": run.metrics, "sequential": runs < count}
+    shared = (np.uint32(seed), run.config, run.data, jax.device_put(with_length(fold, run.data.num_rows)))
+    tables, parts = schedules.tabulate(run.schedule, np.int32(0), num_rounds), []
     # The last batch is padded to the size of the others, so that one program serves all.
     for numbers in np.arange(len(members) + -len(members) % batches).reshape(batches, -1):
-        batch = stack_members([members[min(number, len(members) - 1)] for number in numbers])
-        parts.append(jax.device_get(run_batch(*shared, batch, numbers < len(members), tables, patience, **static)))
+        batch = jax.tree.map(operator.itemgetter(np.minimum(numbers, len(members) - 1)), run.hyper)
+        enabled, in_turn = numbers < len(members), runs < count
+        part = jax.device_get(
+            run_batch(*shared, batch, enabled, tables, patience, count, num_rounds, run.metrics, in_turn)
+        )
+        parts.append(part._replace(predictions=part.predictions[:, : data.num_rows]))
     outcome = jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(members)], *parts)
     failures = _failures(outcome, scorers[0].name)
     failed = np.isin(np.arange(len(members)), list(failures))
@@ -148,7 +155,7 @@ def _scorers(
     metrics: Any, objective: ResolvedObjective, config: Config, data: Dataset, fold: np.ndarray
 ) -> tuple[Scorer, ...]:
     """The metrics, once each is defined on every fold."""
-    scorers, weight = resolve_metrics(metrics, objective, config, data), np.asarray(data.row_weights)
+    scorers, weight = resolve_metrics(metrics, objective, config, data), host_weights(data.weight, data.num_rows)
     for number in range(fold.max() + 1):
         try:
             resolve_metrics(metrics, objective, config, data.replace(weight=weight * (fold == number)))

@@ -17,6 +17,7 @@ from hessboost_jax._numerics import hashing
 from hessboost_jax._objectives.builtin import names_where
 from hessboost_jax._objectives.resolve import resolve_objective
 from hessboost_jax._objectives.resolved import with_offset
+from hessboost_jax._programs.program import program
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper, on_device
 from hessboost_jax._settings.objective import Objective
@@ -70,7 +71,7 @@ def warn_if_loss_stalls(
     """
     if not num_rounds:
         return
-    tables = functools.partial(schedules.tabulate, schedule or {}, jnp.int32(first_round), num_rounds)
+    tables = functools.partial(schedules.tabulate, schedule or {}, np.int32(first_round), num_rounds)
     if config.objective in names_where(lambda each: each.parameter == "huber_delta"):
         _warn_if_delta_is_small(config, hypers, data, margin, tables(), num_rounds)
     elif config.objective in names_where(lambda each: each.kind == "ranking"):
@@ -89,14 +90,15 @@ def warn_if_loss_stalls(
 
 def _counted(data: Dataset, values: Any) -> np.ndarray:
     """[rows that count, columns]."""
-    return np.asarray(values).reshape(data.num_rows, -1)[np.asarray(data.row_weights) > 0]
+    return np.asarray(values).reshape(data.num_rows, -1)[row_arrays.host_weights(data.weight, data.num_rows) > 0]
 
 
 def _warn_if_delta_is_small(
     config: Config, hypers: Sequence[Hyper], data: Dataset, margin: Array | None, tables: Mapping[str, Any], rounds: int
 ) -> None:
     """A Huber leaf is at most `huber_delta`, which bounds how far the whole run can move a margin."""
-    residuals, weight = _counted(data, data.y).astype(np.float64), _counted(data, data.row_weights)[:, 0]
+    residuals = _counted(data, data.y).astype(np.float64)
+    weight = _counted(data, row_arrays.host_weights(data.weight, data.num_rows))[:, 0]
     for known in (data.offset, margin):
         if known is not None:
             residuals = residuals - _counted(data, known)
@@ -132,6 +134,8 @@ def _warn_if_no_pairs(data: Dataset) -> None:
 
 def _has_no_slope(config: Config, hyper: Hyper, data: Dataset, margin: Array | None) -> bool:
     """Whether all gradients are zero at the start, for another reason than that the labels are fitted already."""
+    unread: dict[str, Any] = {"bins": None, "words": np.empty((data.num_rows, 0), np.int32), "fingerprint": None}
+    data = Dataset(**vars(data) | unread)
     if _any_gradient(config, hyper, data, margin, 0.0):
         return False
     labels = (_counted(data, leaf) for leaf in jax.tree.leaves(data.y))
@@ -139,7 +143,7 @@ def _has_no_slope(config: Config, hyper: Hyper, data: Dataset, margin: Array | N
     return not (may_be_fitted and _any_gradient(config, hyper, data, margin, 4.0))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@program(static=(0,))
 def _any_gradient(config: Config, hyper: Hyper, data: Dataset, margin: Array | None, jitter: float) -> Array:
     """Whether a row that counts has a gradient, once the starting margins are moved at random by `jitter`."""
     objective = resolve_objective(config, data)

@@ -5,7 +5,7 @@ from typing import Literal, TypedDict, Unpack, overload
 
 from hessboost_jax._data.bins import SAMPLE_SIZE
 from hessboost_jax._fit.checkpoint import Checkpoint
-from hessboost_jax._fit.host_loop import train_in_chunks
+from hessboost_jax._fit.host_loop import start_compiling, train_in_chunks
 from hessboost_jax._fit.prepare import prepare
 from hessboost_jax._fit.run import History, Labels, Metrics, Schedules
 from hessboost_jax._fit.valid_sets import ValidSets
@@ -155,6 +155,7 @@ def fit(
         model=model,
         checkpoint=checkpoint,
         progress=progress,
+        meanwhile=start_compiling,
     )
     trained, history = train_in_chunks(run)
     return (trained, history) if return_history else trained

@@ -3,20 +3,27 @@
 import contextlib
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
 from hessboost_jax._boosting import early_stopping, loop, schedules, validation
-from hessboost_jax._boosting.start import init
-from hessboost_jax._boosting.state import check
+from hessboost_jax._boosting.start import cold_start, warm_start
+from hessboost_jax._boosting.state import State, check
+from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._fit.diagnostics import warn_if_coarse
 from hessboost_jax._fit.interrupt import Interrupted, Listener
 from hessboost_jax._fit.padding import unpad
 from hessboost_jax._fit.progress import Bar
 from hessboost_jax._fit.resume import CheckpointPolicy, Position
 from hessboost_jax._fit.run import History, Run
-from hessboost_jax._model.model import Model, trim
+from hessboost_jax._model.merge import Lookup, look_up
+from hessboost_jax._model.model import Model
+from hessboost_jax._numerics import hashing
+from hessboost_jax._programs.program import program
+from hessboost_jax._settings.config import Config
 
 _CHUNK = 64
 """The most rounds in one compiled call."""
@@ -24,12 +31,46 @@ _CHUNK_SECONDS = 0.5
 """Calls are kept about this short, so that Ctrl-C is heard."""
 
 
+def start_compiling(run: Run) -> None:
+    """Has the programs of a run compile side by side, while the caller bins its rows."""
+    # A saved run may be over, and need no loop.
+    if run.checkpoint is not None:
+        return
+    state = _first_state.start(*_start_arguments(run))
+    sums = tuple(validation.sums_of.start(state, rows) for rows in run.valid.values())
+    loop.run.start(*_loop_arguments(run, state, sums, run.first_round, 1, None if run.patience is None else 0))
+
+
+def _start_arguments(run: Run) -> tuple[Any, ...]:
+    return np.uint32(run.seed), run.config, run.data, run.max_rounds, run.model, run.lookup, run.margin
+
+
+@program(static=(3,))
+def _first_state(
+    seed: Array,
+    config: Config,
+    data: Dataset,
+    max_rounds: int,
+    model: Model | None,
+    lookup: Lookup | None,
+    margin: Array | None,
+) -> State:
+    """The state of `init`, in one form for cold and warm starts, so that they share the loop."""
+    seed = hashing.seed_from_key(jax.random.key(seed))
+    if model is None or lookup is None:
+        lookup = look_up(data.bins.edges, data.bins.levels, data.bins.levels)
+        return cold_start(seed, config, data, max_rounds).replace(lookup=lookup)
+    return warm_start(seed, config, data, max_rounds, model, lookup, margin).replace(began_from=None)
+
+
+def _loop_arguments(run: Run, state: State, sums: Any, first: int, size: int, watched: int | None) -> tuple[Any, ...]:
+    tables, sets = schedules.tabulate(run.schedule, np.int32(first), _CHUNK), tuple(run.valid.values())
+    return state, run.data, run.hyper, sets, sums, tables, run.patience, size, _CHUNK, run.metrics, watched
+
+
 def train_in_chunks(run: Run) -> tuple[Model, History]:
     """The model and the history that `fit` returns."""
-    fresh = init(
-        jax.random.key(np.uint32(run.seed)), run.config, run.data, run.max_rounds, model=run.model, margin=run.margin
-    )
-    validation.check_valid(fresh, run.data, run.valid, run.metrics, run.patience)
+    fresh = _first_state(*_start_arguments(run))
     position, policy = Position(fresh, 0, {name: {} for name in run.valid}, 0.0), None
     if run.checkpoint is not None:
         policy = CheckpointPolicy(run.checkpoint, run, fresh)
@@ -41,14 +82,16 @@ def train_in_chunks(run: Run) -> tuple[Model, History]:
 
     state, done, history, coarseness = position
     warn_if_coarse(coarseness)
-    if run.patience is not None:
-        if run.num_rounds and state.best.score == np.inf:
-            name = list(run.valid)[watched or 0]
-            raise ValueError(f"The first metric on valid[{name!r}] was never finite, so no round is the best.")
-        state = early_stopping.restore_best(state)
+    if run.patience is not None and run.num_rounds and float(state.best.score) == np.inf:
+        name = list(run.valid)[watched or 0]
+        raise ValueError(f"The first metric on valid[{name!r}] was never finite, so no round is the best.")
     rest = np.full(run.num_rounds - done, np.nan, np.float32)
     history = {name: {key: np.append(curve, rest) for key, curve in each.items()} for name, each in history.items()}
-    return unpad(trim(state.model), run), history
+    return _model(run, state, None if run.patience is None else int(state.best.rounds)), history
+
+
+def _model(run: Run, state: State, rounds: int | None = None) -> Model:
+    return jax.device_put(unpad(state.model, run, rounds))
 
 
 def _watched_set(run: Run, position: Position) -> int:
@@ -76,10 +119,7 @@ def _chunks(run: Run, start: Position, watched: int | None, policy: CheckpointPo
     while True:
         size = min(size if policy is None else policy.limit(done, size), run.num_rounds - done)
         before, began = int(state.round), time.perf_counter()
-        tables = schedules.tabulate(run.schedule, state.round, _CHUNK)
-        state, sums, scores, coarse = loop.run(
-            state, run.data, run.hyper, rows, sums, tables, run.patience, size, _CHUNK, run.metrics, watched
-        )
+        state, sums, scores, coarse = loop.run(*_loop_arguments(run, state, sums, before, size, watched))
         check(state)
         seconds = time.perf_counter() - began + 1e-6
         # A stopped state has gone back to its best round, which is `patience` rounds before the last.
@@ -111,7 +151,7 @@ def _follow(run: Run, position: Position, positions: Iterator[Position], policy:
             f"fit was stopped after {position.done} of {run.num_rounds} rounds. They are in this exception's model "
             "attribute; at a prompt, that is sys.last_value.model."
         )
-        stop.model, stop.history = unpad(trim(position.state.model), run), position.history
+        stop.model, stop.history = _model(run, position.state), position.history
         try:
             if policy is not None and listener.presses < 2:
                 policy.save(position)

@@ -1,108 +1,179 @@
-"""Runs padded to common shapes, so that similar ones share a compiled program. No bit of a model changes.
+"""Runs padded to common shapes, so that similar ones share their compiled programs. No bit of a model changes.
 
 - Rows are added with weight 0. They come last, so the others keep the numbers that their random draws are hashed from.
 - A toy table also gets columns that are all missing, which no split can use, unless features are sampled.
 - The schema loses its names and tables. They differ from fold to fold, and training reads only the bins.
-- Leaf-wise limits on depth and on few leaves move from `Config` to `Hyper`.
+- The limit on leaves is rounded up in `Config`, and the exact one moves to `Hyper`. So does a leaf-wise one on depth.
+- A run from nothing takes the form of a warm start, with margins for its validation sets.
 """
 
 import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from hessboost_jax._data import row_arrays
 from hessboost_jax._data.bins import Bins
-from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._data.dataset import Dataset, Masked
 from hessboost_jax._data.layout import Layout
 from hessboost_jax._data.queries import Queries
 from hessboost_jax._data.schema import Schema
 from hessboost_jax._fit.run import Run
+from hessboost_jax._formats.snapshots import Snapshot
+from hessboost_jax._model.merge import Lookup, adopt
 from hessboost_jax._model.model import Model
-from hessboost_jax._numerics import keys
+from hessboost_jax._model.resize import power_of_two, resized, with_length
+from hessboost_jax._numerics import keys, sums
+from hessboost_jax._objectives.resolve import resolve_objective
+from hessboost_jax._settings.config import Config
+from hessboost_jax._settings.hyper import Hyper
 from pallas_kernels.packing import WINDOW
 
 _TOY_ROWS = 512
-_LEAST_LEAVES = 31
 _COARSE_UP_TO = 1 << 13
+_LEAST_LEAVES = 32
+_SMALL_HISTOGRAMS = 1 << 12
+"""Leaves times columns, whose histograms take 8 MiB. Up to here, more room for leaves costs no time to speak of."""
+_FEW_SETS = 2
 _FEATURE_SHARES = ("colsample_bytree", "colsample_bylevel", "colsample_bynode")
+_SUMS = ("sums", "best_sums", "origin")
 
 
-def bucket(count: int, least: int) -> int:
+def bucket(count: int, least: int = _TOY_ROWS) -> int:
     """`count` rounded up: to a power of two while that costs little, and beyond that by at most a sixteenth."""
     if count <= _COARSE_UP_TO:
-        return max(least, 1 << (count - 1).bit_length())
+        return max(least, power_of_two(count))
     return count + -count % (1 << (count.bit_length() - 5))
 
 
 def pad(run: Run) -> Run:
-    """`run` in common shapes, as far as that is sure to give the same model and history. `unpad` takes its model."""
-    config, hyper, data = run.config, run.hyper, run.data
-    # A warm start matches its model to the bins by the schema, which padding strips.
-    if run.model is not None:
-        return run
-    # A user's own functions may read rows of weight 0, or hold arrays with an entry for each row.
-    if not isinstance(config.objective, str) or not all(isinstance(metric, str) for metric in run.metrics or ()):
-        return run
+    """`run` in common shapes, as far as that is sure to give the same model and history. It may be unbinned."""
+    config, hyper = _pad_limits(run)
+    pads_rows = _may_pad_rows(run)
+    rows = bucket(run.data.num_rows) if pads_rows else None
+    bins = _pad_bins(run.data.bins, _features(run) if pads_rows else run.data.bins.layout.num_features)
+    head, valid = resolve_objective(run.config, run.data).head, {}
+    for name, each in run.valid.items():
+        if each.margin is None and run.model is None:
+            each = dataclasses.replace(each, margin=jax.device_put(np.zeros(head.shape(each.num_rows), np.float32)))
+        valid[name] = _pad_data(each, bins, rows and _valid_rows(each.num_rows, rows, len(run.valid)))
+    data = _pad_data(run.data, bins, rows)
     # Without weights, packed precision may count rows in place of rounding their Hessians.
-    if config.precision == "packed" and data.weight is None:
-        return run
-    scheduled, features = set(run.schedule), data.bins.layout.num_features
-    sampled = any(name in scheduled or getattr(hyper, name) != 1 for name in _FEATURE_SHARES)
-    constrained = config.monotone_constraints is not None or config.interaction_constraints is not None
-    if data.num_rows <= _TOY_ROWS and not (sampled or constrained or data.bins.layout.packing.wide):
-        features = data.bins.layout.packing.narrow_windows  # Rows and histograms have room for these anyway.
-    if config.growth == "leafwise" and not scheduled & {"max_leaves", "max_depth"}:
-        hyper = hyper.replace(
-            max_leaves=min(config.leaf_limit, hyper.max_leaves or config.leaf_limit),
-            max_depth=min(filter(None, (config.max_depth, hyper.max_depth)), default=0),
-        )
-        config = config.replace(max_leaves=max(config.max_leaves or 0, _LEAST_LEAVES), max_depth=None)
-    bins = _pad_bins(data.bins, features)
-    valid = {name: _pad_data(rows, bins) for name, rows in run.valid.items()}
-    return dataclasses.replace(run, config=config, hyper=hyper, data=_pad_data(data, bins), valid=valid, unpadded=run)
+    if pads_rows and config.precision == "packed" and run.data.weight is None:
+        data = Masked(**vars(data))
+    padded = dataclasses.replace(run, config=config, hyper=hyper, data=data, valid=valid, unpadded=run)
+    return padded if run.model is None else _with_warm_start(padded, run)
 
 
-def pad_rows(arrays: Any, queries: Queries | None) -> tuple[Any, Queries | None]:
+def pad_rows(arrays: Any, queries: Queries | None, rows: int) -> tuple[Any, Queries | None]:
     """A pytree of per-row arrays with zeros added, and the queries to match. It must hold the rows' weights."""
-    rows = bucket(len(jax.tree.leaves(arrays)[0]), _TOY_ROWS)
     return jax.tree.map(lambda array: _grow(array, rows), arrays), queries and _pad_queries(queries, rows)
 
 
-def unpad(model: Model, run: Run) -> Model:
-    """The model of `run.unpadded`, from that of `run`."""
-    if run.unpadded is None:
-        return model
-    spare = model.leaves.shape[2] - run.unpadded.config.leaf_limit
-
-    def cut(array: Any) -> Any:
-        return array if array.ndim < 3 else jax.device_put(np.asarray(array)[:, :, :-spare])
-
-    trees, leaves = jax.tree.map(cut, (model.trees, model.leaves)) if spare else (model.trees, model.leaves)
-    return model.replace(trees=trees, leaves=leaves, schema=run.unpadded.data.bins.schema)
+def unpad(model: Model, run: Run, rounds: int | None = None) -> Model:
+    """The model of `run.unpadded`, on the host, from the first `rounds` of that of `run`; by default from all."""
+    given = run.unpadded or run
+    leaves = max(given.config.leaf_limit, 0 if given.model is None else given.model.leaves.shape[2])
+    return resized(model, int(model.num_rounds) if rounds is None else rounds, leaves).replace(schema=given.schema)
 
 
-def _grow(array: Any, *shape: int, fill: Any = 0) -> Any:
-    """`array` with its leading axes made this long. On the CPU, and for small arrays, it compiles nothing."""
-    widths = [(0, size - old) for size, old in zip((*shape, *array.shape[len(shape) :]), array.shape, strict=True)]
-    if isinstance(array, jax.Array) and jax.default_backend() != "cpu" and array.size > 1 << 22:
-        return jnp.pad(array, widths, constant_values=fill)
-    return jax.device_put(np.pad(np.asarray(array), widths, constant_values=fill))
+def unpad_snapshot(snapshot: Snapshot, run: Run) -> Snapshot:
+    """What the run would have saved without padding."""
+    return _with_rows(snapshot, (run.unpadded or run).data.num_rows)._replace(model=unpad(snapshot.model, run))
+
+
+def pad_snapshot(snapshot: Snapshot, run: Run, like: Model) -> Snapshot:
+    """The reverse, with the leaves and the schema of `like`. Another run's columns stay, so that they are refused."""
+    model = resized(snapshot.model, snapshot.model.max_rounds, like.leaves.shape[2])
+    model = model.replace(schema=like.schema) if model.schema == (run.unpadded or run).schema else model
+    return _with_rows(snapshot, run.data.num_rows)._replace(model=model)
+
+
+def _with_rows(snapshot: Snapshot, rows: int) -> Snapshot:
+    arrays = {name: with_length(each, rows, 1) if name in _SUMS else each for name, each in snapshot.arrays.items()}
+    return snapshot._replace(arrays=arrays)
+
+
+def _may_pad_rows(run: Run) -> bool:
+    config, rows = run.config, bucket(run.data.num_rows)
+    # A user's own functions may read rows of weight 0, or hold arrays with an entry for each row.
+    if not isinstance(config.objective, str) or not all(isinstance(metric, str) for metric in run.metrics or ()):
+        return False
+    overflows = config.precision == "packed" and rows * config.packed_levels >= 2**31
+    return not overflows and all(2 * each.num_rows <= sums.MAX_ROWS for each in (run.data, *run.valid.values()))
+
+
+def _valid_rows(count: int, training: int, sets: int) -> int:
+    """Many sets take coarser shapes, as the loop has code for each shape. The training set among them keeps its own."""
+    return bucket(count) if sets <= _FEW_SETS or bucket(count) == training else max(_TOY_ROWS, power_of_two(count))
+
+
+def _features(run: Run) -> int:
+    config, layout = run.config, run.data.bins.layout
+    sampled = any(name in run.schedule or np.any(getattr(run.hyper, name) != 1) for name in _FEATURE_SHARES)
+    constrained = config.monotone_constraints is not None or config.interaction_constraints is not None
+    if run.data.num_rows > _TOY_ROWS or sampled or constrained or layout.packing.wide:
+        return layout.num_features
+    return layout.packing.narrow_windows  # Rows and histograms have room for these anyway.
+
+
+def _pad_limits(run: Run) -> tuple[Config, Hyper]:
+    config, hyper, limit = run.config, run.hyper, run.config.leaf_limit
+    if run.schedule.keys() & {"max_leaves", "max_depth"}:
+        return config, hyper
+    least = min(_LEAST_LEAVES, power_of_two(_SMALL_HISTOGRAMS // run.data.bins.layout.packing.windows))
+    hyper = hyper.replace(max_leaves=_lower(hyper.max_leaves, limit))
+    if config.growth == "leafwise":
+        hyper = hyper.replace(max_depth=_lower(hyper.max_depth, config.max_depth))
+        return config.replace(max_leaves=max(least, power_of_two(limit)), max_depth=None), hyper
+    return config.replace(max_leaves=power_of_two(limit)), hyper
+
+
+def _lower(limits: Any, limit: int | None) -> Any:
+    """The lower of two limits, where 0 and None are none. There may be one of the first for each member of a sweep."""
+    return limits if limit is None else np.where(np.greater(limits, 0), np.minimum(limits, limit), limit)
+
+
+def _with_warm_start(padded: Run, run: Run) -> Run:
+    """The model is matched to the bins first, as that needs the schemas."""
+    assert run.model is not None
+    leaves = max(padded.config.leaf_limit, power_of_two(run.model.leaves.shape[2]))
+    model, lookup = adopt(resized(run.model, padded.max_rounds, leaves), run.data.bins)
+    bins = padded.data.bins
+    lookup = Lookup(**vars(lookup) | {"edges": _grow(lookup.edges, len(bins.edges), keys.BEYOND)})
+    return dataclasses.replace(
+        padded,
+        model=model.replace(schema=bins.schema, head=resolve_objective(run.config, run.data).head),
+        lookup=lookup,
+        margin=_grow(run.margin, padded.data.num_rows),
+        unpadded=dataclasses.replace(run, model=run.model.replace(schema=model.schema)),
+    )
+
+
+def _grow(array: Any, length: int, fill: Any = 0) -> Any:
+    """`array` with this many rows. It goes by way of the host, where that compiles nothing."""
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct((length, *array.shape[1:]), array.dtype)
+    if isinstance(array, jax.Array) and len(array) == length:
+        return array
+    return jax.device_put(with_length(array, length, fill=fill))
 
 
 def _pad_bins(bins: Bins, features: int) -> Bins:
     sizes, coded = bins.layout.sizes + (WINDOW,) * (features - bins.layout.num_features), bins.layout.categorical
     layout = Layout(sizes, coded)
-    edges = _grow(bins.edges, features, layout.largest(False) - 1, fill=keys.BEYOND)
+    edges = _grow(with_length(bins.edges, layout.largest(False) - 1, 1, keys.BEYOND), features, keys.BEYOND)
     return Bins(edges=edges, levels=bins.levels, schema=Schema(features, coded), layout=layout)
 
 
-def _pad_data(data: Dataset, bins: Bins) -> Dataset:
-    weight = np.ones(data.num_rows, np.float32) if data.weight is None else data.weight
-    arrays, queries = pad_rows(
-        {"words": data.words, "y": data.y, "weight": weight, "offset": data.offset}, data.queries
-    )
+def _pad_data(data: Dataset, bins: Bins, rows: int | None) -> Dataset:
+    """With no `rows`, they stay as they are."""
+    if rows is None:
+        return dataclasses.replace(data, bins=bins)
+    arrays = {name: getattr(data, name) for name in ("words", "y", "offset", "margin")}
+    arrays["weight"] = row_arrays.host_weights(data.weight, data.num_rows)
+    arrays, queries = pad_rows(arrays, data.queries, rows)
     return dataclasses.replace(data, bins=bins, queries=queries, **arrays)
 
 
@@ -111,11 +182,11 @@ def _pad_queries(queries: Queries, rows: int) -> Queries:
     least = 2 * _TOY_ROWS // queries.width
     count, tiles = bucket(queries.count + 1, least), bucket(len(queries.of_tile), least)
     return Queries(
-        of_row=_grow(queries.of_row, rows, fill=count - 1),
-        bounds=_grow(queries.bounds, count + 1, fill=len(queries.of_row)),
-        of_tile=_grow(queries.of_tile, tiles, fill=count - 1),
+        of_row=_grow(queries.of_row, rows, count - 1),
+        bounds=_grow(queries.bounds, count + 1, len(queries.of_row)),
+        of_tile=_grow(queries.of_tile, tiles, count - 1),
         place=_grow(queries.place, tiles),
         width=queries.width,
         # These only spare work: a tile of a shorter query has no pairs at those ranks.
-        tiles_beyond=tuple(min(tiles, max(_TOY_ROWS, 1 << (n - 1).bit_length())) for n in queries.tiles_beyond),
+        tiles_beyond=tuple(min(tiles, bucket(n)) for n in queries.tiles_beyond),
     )

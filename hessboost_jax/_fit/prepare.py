@@ -3,31 +3,33 @@
 A check or a warning that is added here reaches all three.
 """
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from hessboost_jax._boosting import schedules
 from hessboost_jax._boosting.loop import check_patience
 from hessboost_jax._boosting.modes import mode_of
-from hessboost_jax._boosting.start import MAX_ROUNDS, refuse_other_model
+from hessboost_jax._boosting.start import MAX_ROUNDS, refuse_other_model, refuse_unsuited
 from hessboost_jax._boosting.status import refuse_conflicts
+from hessboost_jax._boosting.validation import Start, check_valid
 from hessboost_jax._data import row_arrays
 from hessboost_jax._data.bins import SAMPLE_SIZE, fit_bins
-from hessboost_jax._data.dataset import Dataset, dataset
-from hessboost_jax._data.inputs import read_features
+from hessboost_jax._data.dataset import Dataset, unbinned, with_binned_rows
+from hessboost_jax._data.inputs import read_features, small_to_host
 from hessboost_jax._fit import diagnostics, padding, resume
 from hessboost_jax._fit.checkpoint import Checkpoint, as_checkpoint
 from hessboost_jax._fit.progress import check_progress
 from hessboost_jax._fit.run import Labels, Metrics, Run, Schedules
-from hessboost_jax._fit.valid_sets import ValidSets, valid_sets, warm_start_margin
+from hessboost_jax._fit.valid_sets import HOST_CELLS, ValidSets, valid_sets, warm_start_margin
 from hessboost_jax._model.model import Model, rounds_on_host
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives.builtin import names_where
 from hessboost_jax._objectives.metrics import normalise_metrics
 from hessboost_jax._objectives.resolve import check_labels, resolve_objective, with_classes
+from hessboost_jax._objectives.resolved import check_offset
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
@@ -61,15 +63,15 @@ def prepare(
     checkpoint: PathLike | Checkpoint | None = None,
     progress: bool | None = None,
     members: Sequence[Hyper] = (),
-    pad: bool = False,
+    meanwhile: Callable[[Run], None] | None = None,
 ) -> Run:
-    """Checks the settings, bins the rows, checks the labels, warns of what would train badly, and pads if asked.
+    """Checks the settings and the labels, warns of what would train badly, pads the run, and bins its rows.
 
     Arguments that are not listed here are those of `fit`.
 
     Args:
         members: In cross-validation, the single settings that `hyper` stacks.
-        pad: Whether to pad the run to common shapes.
+        meanwhile: Starts compiling. It is given the run before the rows are binned, when they are only shapes.
     """
     # The settings come first, as binning can take long.
     config, hyper = _config(config, model), Hyper() if hyper is None else hyper
@@ -90,13 +92,13 @@ def prepare(
         first_round = rounds_on_host(model, "fit")
         categorical = model.schema.categorical if categorical is None else categorical
         missing = model.schema.missing if missing is None else missing
-    schedules.refuse_values(schedules.tabulate(schedule, jnp.int32(first_round), num_rounds), first_round)
+    schedules.refuse_values(schedules.tabulate(schedule, np.int32(first_round), num_rounds), first_round)
 
-    x = read_features(X, None if model is None else model.schema)
+    x = small_to_host(read_features(X, None if model is None else model.schema), HOST_CELLS)
     sampling = resume.sampling_settings(checkpoint, row_arrays.count_rows(x), sample_size)
     binning: dict[str, Any] = {"max_bins": max_bins, "sample_size": sample_size, "rare_values": bool(sampling)}
     bins = fit_bins(x, weight=weight, categorical=categorical, seed=seed, missing=missing, **binning)
-    data = dataset(bins, x, y, weight=weight, group=group, offset=offset)
+    checked, data = unbinned(bins, x, y, weight=weight, group=group, offset=offset)
     if config.objective in _ONE_LABEL:
         data = _with_flat_labels(data)
     config = with_classes(config, data, None if model is None else model.num_outputs)
@@ -104,9 +106,14 @@ def prepare(
     check_labels(objective, data)
     if model is not None:
         refuse_other_model(model, config, objective.head, first_round + num_rounds)
-    sets = valid_sets(valid, bins, model)
+    refuse_unsuited(config, data)
+    check_offset(objective.head, data)
+    given = valid_sets(valid, bins, model)
+    sets = {name: rows for name, (_, rows) in given.items()}
     if getattr(data.y, "ndim", None) == 1:
         sets = {name: _with_flat_labels(rows) for name, rows in sets.items()}
+    if not members:
+        check_valid(Start(config, objective.head, model is not None), data, sets, metrics, patience)
 
     margin = warm_start_margin(model, x)
     diagnostics.warn_if_labels_blur(config, data, y)
@@ -129,7 +136,23 @@ def prepare(
         progress=progress,
         bin_settings={"max_bins": max_bins} | sampling,
     )
-    return padding.pad(run) if pad else run
+    run = padding.pad(run)
+    if meanwhile is not None:
+        meanwhile(run)
+    return _binned(run, checked, {name: features for name, (features, _) in given.items() if features is not None})
+
+
+def _binned(run: Run, x: Any, valid: Mapping[str, Any]) -> Run:
+    """A padded run with the features `x`, and those of these validation sets, in its bins."""
+    given = run.unpadded or run
+    data = with_binned_rows(run.data, given.data.bins, x)
+    sets = run.valid | {name: with_binned_rows(run.valid[name], given.data.bins, each) for name, each in valid.items()}
+    given = dataclasses.replace(
+        given,
+        data=dataclasses.replace(given.data, fingerprint=data.fingerprint),
+        valid={name: dataclasses.replace(given.valid[name], fingerprint=sets[name].fingerprint) for name in sets},
+    )
+    return dataclasses.replace(run, data=data, valid=sets, unpadded=given)
 
 
 def _config(config: Config | None, model: Model | None) -> Config:

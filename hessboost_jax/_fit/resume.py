@@ -7,9 +7,10 @@ import jax
 import numpy as np
 
 from hessboost_jax._boosting import schedules
+from hessboost_jax._boosting.start import hash_model
 from hessboost_jax._boosting.state import State
 from hessboost_jax._fit import checkpoint as saving
-from hessboost_jax._fit import identity
+from hessboost_jax._fit import identity, padding
 from hessboost_jax._fit.checkpoint import Checkpoint
 from hessboost_jax._fit.run import History, Run
 from hessboost_jax._formats import snapshots
@@ -48,10 +49,13 @@ def sampling_settings(checkpoint: Checkpoint | None, rows: int, sample_size: Any
     return {"sample_size": size} if saved is None or "sample_size" in saved[1]["run"].get("fit", ()) else {}
 
 
-def _record(run: Run, fresh: State) -> identity.Record:
-    """What a checkpoint must match. `run` is unpadded; `fresh` may not be, so its config is not read."""
+def _record(padded: Run, fresh: State) -> identity.Record:
+    """What a checkpoint must match: the run as the caller gave it, and as `init` would have started it."""
+    run = padded.unpadded or padded
+    began_from = None if run.model is None else hash_model(padding.unpad(fresh.model, padded, padded.max_rounds))
+    fresh = fresh.replace(config=run.config, lookup=padded.lookup, began_from=began_from)
     settings = {"metrics": run.metrics, "patience": run.patience, "schedule": sorted(run.schedule)}
-    of_state = identity.of_state(fresh.replace(config=run.config), run.data, run.hyper)
+    of_state = identity.of_state(fresh, run.data, run.hyper)
     return of_state | identity.of_fit(run.valid, run.bin_settings | settings)
 
 
@@ -60,7 +64,7 @@ class CheckpointPolicy:
 
     def __init__(self, checkpoint: Checkpoint, run: Run, fresh: State) -> None:
         self._checkpoint, self._fresh, self._schedule = checkpoint, fresh, run.schedule
-        self._record = _record(run.unpadded or run, fresh)
+        self._run, self._record = run, _record(run, fresh)
         self._saved, self._saved_at = 0, time.monotonic()
 
     def resume(self, start: Position, num_rounds: int) -> Position:
@@ -84,7 +88,7 @@ class CheckpointPolicy:
             name: {metric: next(curves) for metric in metrics}
             for name, metrics in zip(start.history, fields["metrics"], strict=True)
         }
-        self._saved = done
+        self._saved, snapshot = done, padding.pad_snapshot(snapshot, self._run, self._fresh.model)
         return Position(saving.unpack(self._checkpoint, snapshot, self._fresh), done, history, fields["coarseness"])
 
     def limit(self, done: int, size: int) -> int:
@@ -102,7 +106,7 @@ class CheckpointPolicy:
         state, done, history, coarseness = position
         if done == self._saved:
             return
-        snapshot = saving.pack(state, self._record)
+        snapshot = padding.unpad_snapshot(saving.pack(state, self._record), self._run)
         snapshot.fields["fit"] = {"done": done, "coarseness": coarseness, "metrics": list(map(list, history.values()))}
         snapshot.arrays.update({f"schedule_{name}": values for name, values in self._scheduled(done).items()})
         if history:

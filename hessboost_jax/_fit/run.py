@@ -8,9 +8,13 @@ import numpy as np
 from jax import Array
 
 from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._data.schema import Schema
 from hessboost_jax._fit.checkpoint import Checkpoint
+from hessboost_jax._model.merge import Lookup
 from hessboost_jax._model.model import Model
+from hessboost_jax._model.resize import round_capacity
 from hessboost_jax._objectives.metrics import Metric
+from hessboost_jax._objectives.resolve import resolve_objective
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._typing import ArrayLike, PyTree
@@ -23,6 +27,8 @@ Schedule: TypeAlias = Callable[[Array], PyTree]
 Schedules: TypeAlias = Schedule | Mapping[str, Schedule]
 History: TypeAlias = dict[str, dict[str, np.ndarray]]
 """`history[validation set][metric]`: float32[rounds]."""
+_LEAST_ROUNDS = 128
+_FREE_LEAVES = 1 << 15
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,8 +39,9 @@ class Run:
         hyper: In cross-validation, the members' settings along a leading axis.
         margin: For a warm start, the raw predictions of `model` for the training rows.
         bin_settings: The arguments of `fit_bins` that a checkpoint must match.
-        unpadded: If this run is padded, the run as the caller gave it. Its model is the one that is returned, and its
-            rows and settings are those by which a checkpoint knows it.
+        lookup: In a padded warm start, the bins in the terms of `model`.
+        unpadded: If this run is padded, the run as the caller gave it, with only the shape of its binned rows. Its
+            model is the one that is returned, and its rows and settings are those by which a checkpoint knows it.
     """
 
     config: Config
@@ -49,6 +56,7 @@ class Run:
     schedule: dict[str, Schedule] = dataclasses.field(default_factory=dict)
     model: Model | None = None
     margin: Array | None = None
+    lookup: Lookup | None = None
     checkpoint: Checkpoint | None = None
     progress: bool | None = None
     bin_settings: dict[str, int] = dataclasses.field(default_factory=dict)
@@ -61,5 +69,12 @@ class Run:
 
     @property
     def max_rounds(self) -> int:
-        """The tree buffer's capacity: a power of two from 128, so that most changes of `num_rounds` compile nothing."""
-        return max(128, 1 << (self.first_round + self.num_rounds - 1).bit_length())
+        """The tree buffer's capacity, which most changes of `num_rounds` leave as it is."""
+        leaves = max(self.config.leaf_limit, 0 if self.model is None else self.model.leaves.shape[2])
+        per_round = leaves * resolve_objective(self.config, self.data).head.outputs
+        return round_capacity(max(_LEAST_ROUNDS, self.first_round + self.num_rounds), per_round, _FREE_LEAVES)
+
+    @property
+    def schema(self) -> Schema:
+        """That of the model which this run gives."""
+        return (self.data.bins if self.model is None else self.model).schema

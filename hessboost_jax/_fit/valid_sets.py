@@ -1,4 +1,4 @@
-"""From the `valid` argument of `fit` to binned validation sets, by name."""
+"""From the `valid` argument of `fit` to checked validation sets, by name."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -7,7 +7,8 @@ from jax import Array
 
 from hessboost_jax._data import unseen
 from hessboost_jax._data.bins import Bins
-from hessboost_jax._data.dataset import Dataset, dataset
+from hessboost_jax._data.dataset import Dataset, unbinned
+from hessboost_jax._data.inputs import small_to_host
 from hessboost_jax._fit.run import Labels
 from hessboost_jax._model.model import Model
 from hessboost_jax._model.predict import predict
@@ -18,11 +19,16 @@ ValidSet: TypeAlias = (
 )
 ValidSets: TypeAlias = ValidSet | Sequence[ValidSet] | Mapping[str, ValidSet]
 
+HOST_CELLS = 1 << 25
+"""A device array of up to so many values is binned from the host."""
 _EXTRAS = ("weight", "group", "offset")
 
 
-def valid_sets(valid: ValidSets | None, bins: Bins, model: Model | None = None) -> dict[str, Dataset]:
-    """The sets, with the margins of a warm start's `model`. One warning names the unseen levels of them all."""
+def valid_sets(valid: ValidSets | None, bins: Bins, model: Model | None) -> dict[str, tuple[Any, Dataset]]:
+    """Each set as `unbinned` gives it, with the margins of a warm start's `model`. A binned one has no features.
+
+    One warning names the unseen levels of them all.
+    """
     sets, findings = {}, []
     for name, given in _named_sets(valid).items():
         with unseen.collecting() as found:
@@ -46,15 +52,15 @@ def _named_sets(valid: Any) -> dict[str, Any]:
     return {"valid": valid}
 
 
-def _valid_set(name: str, given: Any, bins: Bins, model: Model | None) -> Dataset:
+def _valid_set(name: str, given: Any, bins: Bins, model: Model | None) -> tuple[Any, Dataset]:
     if isinstance(given, Dataset):
-        return given
+        return None, given
     if not isinstance(given, tuple | list) or len(given) not in (2, 3):
         raise TypeError(f"valid[{name!r}] must be a pair (X, y), or (X, y, dict of {', '.join(_EXTRAS)}).")
     x, y, extras = given[0], given[1], given[2] if len(given) == 3 else {}
     if not isinstance(extras, Mapping) or not extras.keys() <= set(_EXTRAS):
         raise TypeError(f"The third item of valid[{name!r}] must be a dict with any of {', '.join(_EXTRAS)}.")
     try:
-        return dataset(bins, x, y, **extras, margin=warm_start_margin(model, x))
+        return unbinned(bins, small_to_host(x, HOST_CELLS), y, **extras, margin=warm_start_margin(model, x))
     except (TypeError, ValueError) as error:
         raise type(error)(f"valid[{name!r}]: {error}") from None

@@ -1,98 +1,122 @@
-"""Sends rows through a function in blocks: to bound the device's memory, and to use all of a CPU's cores."""
+"""Sends host rows through a function of a model in blocks of a few common shapes, so that few programs serve all calls.
+
+The model is padded too, and loses its columns' names and tables, which the host has applied to the rows by then.
+"""
 
 import math
-import os
-import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from hessboost_jax._data.inputs import prepare
+from hessboost_jax._data.frames import Frame
+from hessboost_jax._data.inputs import bare_rows, prepare, small_to_host
+from hessboost_jax._data.sparse import Sparse
 from hessboost_jax._data.unseen import check_levels
 from hessboost_jax._model.model import Model
-from hessboost_jax._numerics.pytrees import is_traced
+from hessboost_jax._model.resize import power_of_two, resized, round_capacity, with_length
+from hessboost_jax._numerics.pytrees import has_mesh, is_traced, off_mesh
+from hessboost_jax._programs.program import committed_device, is_top_level, is_tracing, on_one_device
+from hessboost_jax._programs.threads import free_cores, in_threads, threads_for
 
-_BLOCK_CELLS = 1 << 24
-_PIECE_BYTES = 1 << 22
+_BLOCK_CELLS = 1 << 23
+_FREE_LEAVES = 1 << 13
+_LEAST_LEAVES = 32
 _WALKS_PER_CORE = 1 << 22
-"""Rows times trees that repay a thread, and compiling the slices."""
+"""Rows times trees that repay a thread."""
+_CALL_ROWS = {"cpu": 256, "accelerator": 16384}
+"""The rows whose prediction takes as long as a call does."""
+_padded_models: weakref.WeakKeyDictionary[Model, Model] = weakref.WeakKeyDictionary()
+
+
+class Work(NamedTuple):
+    """What a function does with each row.
+
+    Attributes:
+        axis: The axis of its result that has the rows.
+        rounds_axis: That of a result with entries for each round of the buffer; or None.
+        cost: Its time over a prediction's, roughly.
+        pads: Whether it may be given rows that are not the caller's.
+    """
+
+    axis: int = 0
+    rounds_axis: int | None = None
+    cost: int = 1
+    pads: bool = True
 
 
 def in_blocks(
-    model: Model, function: Callable[[Any, Any], Array], x: Any, offset: Any = None, others: Any = None, axis: int = 0
+    model: Model, function: Callable[[Model, Any, Any], Array], x: Any, work: Work, offset: Any = None, ends: Any = None
 ) -> Array:
-    """`function(prepared rows, their offset)` of checked features, whose results have their rows on `axis`.
+    """`function(model, prepared rows, their offset)` of checked features. `ends` is what else it reads.
 
-    Host rows go in blocks of one shape, unless the model, `offset` or `others` are traced. One block is copied while
-    the last is walked, and the device holds no more. On the CPU, a long walk has a block under way on each core.
+    Traced, sharded and large device arrays go in whole, as they are.
     """
     check_levels(model.schema, model.levels, x)
-    whole = is_traced(model, x, offset, others) or x.ndim < 2 or not math.prod(x.shape)
-    cores = 1 if whole else _cores(model, x, offset)
-    if whole or (cores == 1 and isinstance(x, jax.Array)):
-        return function(prepare(model.schema, x), offset)
-    size = -(-len(x) // (cores * -(-math.prod(x.shape) // _BLOCK_CELLS)))
-    # The last block overlaps the one before, so that all have one shape and compile once.
-    starts = [min(wanted, len(x) - size) for wanted in range(0, len(x), size)]
+    x, batch = small_to_host(x, _BLOCK_CELLS // 2), x.shape[:-1]
+    if isinstance(x, jax.Array) or not math.prod(x.shape) or is_tracing() or is_traced(model, offset, ends):
+        return function(model, prepare(model.schema, x), offset)
+    rows, padded = math.prod(batch), _padded(model)
+    device = committed_device([padded.leaves]) if on_one_device(padded.leaves) else None
+    x = x if isinstance(x, Frame | Sparse) else x.reshape(rows, -1)
+    if offset is not None:
+        tail = offset.shape[len(batch) :]
+        offset = np.broadcast_to(np.asarray(offset), (*batch, *tail)).reshape(rows, *tail)
+    size, threads = _divide(model, padded, rows, work)
 
-    def block(first: int) -> tuple[Any, Any]:
-        own = offset if offset is None or len(offset) == 1 else offset[first : first + size]
-        return prepare(model.schema, x[first : first + size]), own
+    def send(first: int) -> Array:
+        own, length = slice(first, first + size), size if work.pads else min(size, rows - first)
+        share = None if offset is None else with_length(offset[own], length)
+        return function(padded, bare_rows(model.schema, x[own], length), share)
 
-    blocks = map(block, starts)
-    parts = _sequentially(function, blocks) if cores == 1 else _in_threads(function, blocks, cores)
-    if len(parts) == 1:
-        return parts[0]
-    last = lax.slice_in_dim(parts[-1], len(parts) * size - len(x), size, axis=axis)
-    return jnp.concatenate([*parts[:-1], last], axis)
+    if batch == (size,) and work.rounds_axis is None:
+        return send(0)
 
+    def fetch(first: int) -> np.ndarray:
+        # Cutting on the host compiles nothing.
+        part = np.asarray(send(first))
+        kept = [slice(None)] * part.ndim
+        kept[work.axis] = slice(rows - first)
+        if work.rounds_axis is not None:
+            kept[work.rounds_axis] = slice(part.shape[work.rounds_axis] // max(padded.max_rounds, 1) * model.max_rounds)
+        return part[tuple(kept)]
 
-def _cores(model: Model, x: Any, offset: Any) -> int:
-    """The threads to use. They would see neither the caller's trace nor its default device, so there must be none."""
-    wanted = math.prod(x.shape[:-1]) * model.trees.depth.size // _WALKS_PER_CORE
-    # A pool takes no work once the main thread has ended.
-    if wanted < 2 or jax.default_backend() != "cpu" or not threading.main_thread().is_alive():
-        return 1
-    if is_traced(probe := jax.device_put(np.int32(0))):
-        return 1
-    arrays = (array for array in (probe, model.leaves, x, offset) if isinstance(array, jax.Array))
-    if any(array.sharding != jax.sharding.SingleDeviceSharding(jax.local_devices()[0]) for array in arrays):
-        return 1
-    return min(wanted, len(x), _free_cores())
+    result = np.concatenate(list(in_threads(fetch, range(0, rows, size), threads)), work.axis)
+    return jax.device_put(result.reshape((*result.shape[: work.axis], *batch, *result.shape[work.axis + 1 :])), device)
 
 
-def _free_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _padded(model: Model) -> Model:
+    """`model` with a bare schema and, unless it must stay on a mesh, in a common shape on its device."""
+    if (known := _padded_models.get(model)) is not None:
+        return known
+    local = off_mesh(model)
+    if not all(map(on_one_device, arrays := jax.tree.leaves(local))) or has_mesh():
+        return local.replace(schema=model.schema.bare)
+    leaves = max(_LEAST_LEAVES, power_of_two(model.leaves.shape[2]))
+    rounds = round_capacity(model.max_rounds, model.leaves.shape[1] * leaves, _FREE_LEAVES)
+    padded = jax.device_put(resized(local, rounds, leaves).replace(schema=model.schema.bare), committed_device(arrays))
+    # A NumPy array can be changed in place.
+    if all(isinstance(array, jax.Array) for array in arrays):
+        _padded_models[model] = padded
+    return padded
 
 
-def _sequentially(function: Callable[[Any, Any], Array], blocks: Iterator[tuple[Any, Any]]) -> list[Array]:
-    parts: list[Array] = []
-    for x, offset in blocks:
-        parts.append(function(_send(x), offset))
-        # Waiting for the block before keeps two on the device: one is walked while the next is copied.
-        jax.block_until_ready(parts[-2:-1])
-    return parts
+def _divide(model: Model, padded: Model, rows: int, work: Work) -> tuple[int, int]:
+    """A block's rows, which are the power of four that ends soonest; and the threads that send blocks.
 
-
-def _in_threads(function: Callable[[Any, Any], Array], blocks: Iterator[tuple[Any, Any]], cores: int) -> list[Array]:
-    """XLA runs a native loop on one core, and the calls of one thread one after another."""
-    parts: list[Future[Array]] = []
-    with ThreadPoolExecutor(cores) as pool:
-        for block in blocks:
-            parts.append(pool.submit(lambda *own: function(*own).block_until_ready(), *block))
-            if len(parts) > cores:
-                parts[-1 - cores].result()
-    return [part.result() for part in parts]
-
-
-def _send(x: np.ndarray) -> Any:
-    """Host rows on their way to an accelerator. JAX copies several arrays at once, but each with one thread."""
-    pieces = min(x.nbytes // _PIECE_BYTES, len(x))
-    if pieces < 2 or jax.default_backend() == "cpu":
-        return x
-    return jnp.concatenate(jax.device_put(np.array_split(x, pieces)))
+    XLA runs a native loop on one core, so the CPU takes a block on each. An accelerator takes one at a time, while
+    the other threads prepare and copy theirs.
+    """
+    on_cpu = jax.default_backend() == "cpu"
+    width = max(model.num_features, 0 if work.rounds_axis is None else padded.max_rounds * model.num_outputs)
+    most = max(1, _BLOCK_CELLS // width)
+    cores = max(1, min(rows * model.trees.depth.size * work.cost // _WALKS_PER_CORE, free_cores())) if on_cpu else 1
+    call = _CALL_ROWS["cpu" if on_cpu else "accelerator"] / work.cost
+    sizes = [4**power for power in range((most.bit_length() + 1) // 2)]
+    if not work.pads:
+        sizes = [min(rows, most)]
+    size = min(sizes, key=lambda size: math.ceil(rows / size / cores) * (size + call))
+    return size, min(-(-rows // size), max(cores, threads_for(rows * width))) if is_top_level() else 1

@@ -1,13 +1,12 @@
 """Feature importance."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from hessboost_jax._model.model import Model, check_single
 from hessboost_jax._numerics import floats, sums
+from hessboost_jax._programs.program import program
 from hessboost_jax._settings import checks
 from hessboost_jax._typing import ImportanceKind
 
@@ -30,7 +29,7 @@ def feature_importance(model: Model, *, kind: ImportanceKind = "gain") -> Array:
     return _totals(model, checks.choice("kind", kind, ("gain", "count")))
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@program(static=(1,))
 def _totals(model: Model, kind: str) -> Array:
     trees = model.trees
     round_, _, split = jnp.indices(trees.feature.shape, jnp.int32, sparse=True)

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -15,6 +14,7 @@ from hessboost_jax._data.schema import Schema, level_numbers, narrow, to_pairs
 from hessboost_jax._model.model import Model, check_single
 from hessboost_jax._numerics import keys
 from hessboost_jax._numerics.pytrees import is_traced, pytree
+from hessboost_jax._programs.program import program, to_device
 from hessboost_jax._settings import checks
 
 
@@ -49,14 +49,21 @@ def adopt(model: Model, bins: Bins) -> tuple[Model, Lookup]:
     if model.schema != dataclasses.replace(bins.schema, names=model.schema.names, rules=model.schema.rules):
         model, edges, levels = _unite_tables(model, bins)
     if model.levels is None or levels is None:
-        return model, Lookup(edges=edges, level_of_bin=None, bin_of_level=None)
+        return model, look_up(edges, None, None)
     united = _unite_levels(model.levels, levels)
     if united is not model.levels:
         slots = np.zeros(model.num_features, np.int32)
         slots[list(model.schema.categorical)] = np.arange(len(united))
         categories = _move_bits(model.trees.categories, model.trees.feature, slots, model.levels, united)
         model = model.replace(trees=model.trees.replace(categories=categories), levels=united)
-    return model, Lookup(edges=edges, level_of_bin=_numbers(levels, united), bin_of_level=_numbers(united, levels))
+    return model, look_up(edges, levels, united)
+
+
+def look_up(edges: Array, levels: Array | None, model_levels: Array | None) -> Lookup:
+    """The `Lookup` of bins whose edges and levels are in a model's key space already."""
+    if levels is None or model_levels is None:
+        return Lookup(edges=edges, level_of_bin=None, bin_of_level=None)
+    return Lookup(edges=edges, level_of_bin=_numbers(levels, model_levels), bin_of_level=_numbers(model_levels, levels))
 
 
 def _refuse_other_columns(ours: Schema, theirs: Schema) -> None:
@@ -110,11 +117,11 @@ def _unite_tables(model: Model, bins: Bins) -> tuple[Model, Array, Array | None]
             )
     lenient = tuple(feature for feature in ours.lenient if feature not in theirs.tables)
     model = model.replace(
-        trees=trees.replace(threshold=jnp.asarray(thresholds)),
-        levels=jnp.asarray(old_levels) if ours.categorical else None,
+        trees=trees.replace(threshold=to_device(thresholds)),
+        levels=to_device(old_levels) if ours.categorical else None,
         schema=dataclasses.replace(ours, tables=tables, labels=labels, lenient=lenient),
     )
-    return model, jnp.asarray(edges), jnp.asarray(new_levels) if ours.categorical else None
+    return model, to_device(edges), to_device(new_levels) if ours.categorical else None
 
 
 def _unite_labels(
@@ -183,7 +190,7 @@ def _unite_levels(old: Array, new: Array) -> Array:
     # With bit 0 for unseen levels, the width fills whole 32-bit words.
     width = max(old.shape[1], *(len(row) | 31 for row in rows))
     united = np.stack([np.pad(row, (0, width - len(row)), constant_values=keys.BEYOND) for row in rows])
-    return old if np.array_equal(united, old) else jnp.asarray(united)
+    return old if np.array_equal(united, old) else to_device(united)
 
 
 def lacks_levels(lookup: Lookup, bins: Bins) -> Array | bool:
@@ -198,14 +205,14 @@ def real_levels(levels: Array) -> Array:
     return jnp.pad(levels != keys.BEYOND, ((0, 0), (1, 0)), constant_values=True)
 
 
-@jax.jit
+@program()
 def _numbers(levels: Array, within: Array) -> Array:
     """For each level number of `levels`, from 0, that level's number in `within`; 0 if it is not there."""
     found = jnp.where(levels == keys.BEYOND, 0, level_numbers(within, levels.T).T)
     return jnp.pad(found, ((0, 0), (1, 0)))
 
 
-@jax.jit
+@program()
 def _move_bits(categories: Array, feature: Array, slots: Array, old: Array, united: Array) -> Array:
     """Bit sets over the `united` levels. A level that `old` lacks takes bit 0, and padding is clear."""
     sources = _numbers(united, old).reshape(len(united), -1, 32)

@@ -1,6 +1,5 @@
 """Prediction."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,15 +16,19 @@ from hessboost_jax._data.inputs import check_features, prepare
 from hessboost_jax._data.schema import Schema, device_keys, narrow, numeric_array
 from hessboost_jax._data.unseen import check_levels
 from hessboost_jax._model import traversal
-from hessboost_jax._model.blocks import in_blocks
+from hessboost_jax._model.blocks import Work, in_blocks
 from hessboost_jax._model.model import Model, check_single
 from hessboost_jax._model.summation import sum_rounds
 from hessboost_jax._numerics.pytrees import is_traced
+from hessboost_jax._programs.program import program
 from hessboost_jax._settings import checks
 from hessboost_jax._sharding.rowwise import where_rows_lie
 from hessboost_jax._typing import BackendName, Features, Integer, RowValues, Scalar
 from pallas_kernels.forest.xla import round_leaves
 from pallas_kernels.runtime.backends import BACKENDS
+
+_XLA_COST = 4
+"""Of the walk that keeps every round's result, as `Work.cost`."""
 
 
 def encode(model: Model | Bins, X: Features) -> np.ndarray | Array:
@@ -98,13 +101,10 @@ def predict(
     x, ends = check_features(model.schema, X), _range(model, rounds)
     offset = _offset(model, x, offset)
 
-    return in_blocks(
-        model,
-        lambda x, offset: where_rows_lie(_predict, model, x, ends, offset, static=(raw, False, chosen)),
-        x,
-        offset,
-        ends,
-    )
+    def of_block(model: Model, x: Any, offset: Any) -> Array:
+        return where_rows_lie(_predict, model, x, ends, offset, static=(raw, False, chosen))
+
+    return in_blocks(model, of_block, x, Work(pads=_treats_rows_alone(model, raw)), offset, ends)
 
 
 def predict_stages(model: Model, X: Features, *, raw: bool = False, offset: Scalar | RowValues | None = None) -> Array:
@@ -121,13 +121,11 @@ def predict_stages(model: Model, X: Features, *, raw: bool = False, offset: Scal
     check_single(model)
     x, raw = check_features(model.schema, X), checks.flag("raw", raw)
     offset = _offset(model, x, offset)
-    return in_blocks(
-        model,
-        lambda x, offset: where_rows_lie(_predict, model, x, None, offset, static=(raw, True, "xla"), dimension=1),
-        x,
-        offset,
-        axis=1,
-    )
+
+    def of_block(model: Model, x: Any, offset: Any) -> Array:
+        return where_rows_lie(_predict, model, x, None, offset, static=(raw, True, "xla"), dimension=1)
+
+    return in_blocks(model, of_block, x, Work(1, 0, _XLA_COST, _treats_rows_alone(model, raw)), offset)
 
 
 def leaf_index(model: Model, X: Features) -> Array:
@@ -141,7 +139,13 @@ def leaf_index(model: Model, X: Features) -> Array:
         (200, 10)
     """
     check_single(model)
-    return in_blocks(model, lambda x, _: where_rows_lie(_leaf_index, model, x), check_features(model.schema, X))
+    x, work = check_features(model.schema, X), Work(0, 1, _XLA_COST)
+    return in_blocks(model, lambda model, x, _: where_rows_lie(_leaf_index, model, x), x, work)
+
+
+def _treats_rows_alone(model: Model, raw: bool) -> bool:
+    """A user's link sees all the rows of a call, and may mix them."""
+    return raw or model.head.link != "custom"
 
 
 def _range(model: Model, rounds: Any) -> tuple[Any, Any] | None:
@@ -176,7 +180,7 @@ def _keys(model: Model, x: Array) -> tuple[Array, Array | None]:
     return traversal.model_keys(model, values), trusted
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@program(static=(4, 5, 6), most=48)
 def _predict(
     model: Model,
     x: Array,
@@ -211,7 +215,7 @@ def _predict(
     return jax.vmap(finish)(margin) if stages else finish(margin)
 
 
-@jax.jit
+@program()
 def _leaf_index(model: Model, x: Array) -> Array:
     keys, trusted = _keys(model, x)
     reader = traversal.read_keys(model, keys)

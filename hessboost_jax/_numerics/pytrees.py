@@ -53,6 +53,11 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def has_mesh() -> bool:
+    """Whether this is under `jax.set_mesh`, where every call runs on that mesh."""
+    return hasattr(jax.sharding, "get_abstract_mesh") and not jax.sharding.get_abstract_mesh().empty
+
+
 def off_mesh(tree: T) -> T:
     """`tree` for code that runs on one device. A divided array goes to the host; a repeated one gives its local copy.
 
@@ -64,9 +69,7 @@ def off_mesh(tree: T) -> T:
             return leaf
         if not leaf.is_fully_replicated:
             return np.asarray(leaf) if leaf.is_fully_addressable else leaf
-        # Under jax.set_mesh, every call runs on that mesh.
-        has_mesh = hasattr(jax.sharding, "get_abstract_mesh") and not jax.sharding.get_abstract_mesh().empty
-        return leaf if has_mesh else leaf.addressable_data(0)
+        return leaf if has_mesh() else leaf.addressable_data(0)
 
     return jax.tree.map(free, tree)
 

@@ -65,13 +65,19 @@ def row_weights(data: Dataset) -> Array:
     return data.row_weights if data.weight is None else smooth.flush(data.weight)
 
 
+def check_offset(head: OutputSpec, data: Dataset) -> None:
+    """Raises unless any offset has a value for each row, or for each margin."""
+    shape = head.shape(data.num_rows)
+    if data.offset is not None and data.offset.shape not in (shape, shape[:1]):
+        raise ValueError(f"offset must have shape {shape}; got {data.offset.shape}.")
+
+
 def offsets(head: OutputSpec, data: Dataset) -> Array | None:
     """The data's offset in the shape of the margins."""
     if data.offset is None:
         return None
+    check_offset(head, data)
     shape = head.shape(data.num_rows)
-    if data.offset.shape not in (shape, shape[:1]):
-        raise ValueError(f"offset must have shape {shape}; got {data.offset.shape}.")
     return jnp.broadcast_to(data.offset.reshape(data.num_rows, -1), (data.num_rows, head.outputs)).reshape(shape)
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._data.dataset import Dataset, Masked
 from hessboost_jax._numerics import collectives
 from hessboost_jax._numerics.pytrees import pytree, static
 from hessboost_jax._sharding.meshes import EVERYWHERE
@@ -50,7 +50,7 @@ def total_rows(data: Dataset) -> int:
 
 def is_weighted(data: Dataset) -> bool:
     """Whether the caller gave weights."""
-    return data.weighted if isinstance(data, Part) else data.weight is not None
+    return data.weighted if isinstance(data, Part) else data.weight is not None and not isinstance(data, Masked)
 
 
 def query_ids(data: Dataset) -> Array:

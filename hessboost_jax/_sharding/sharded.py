@@ -11,7 +11,8 @@ from jax import Array
 from jax.sharding import Mesh
 
 from hessboost_jax._data import row_arrays
-from hessboost_jax._data.dataset import Dataset, hash_table
+from hessboost_jax._data.binning import hash_table
+from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._data.queries import find_queries
 from hessboost_jax._numerics import hashing
 from hessboost_jax._numerics.pytrees import is_traced, off_mesh

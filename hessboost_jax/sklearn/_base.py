@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, v
 from hessboost_jax._data import row_arrays
 from hessboost_jax._data.frames import is_frame
 from hessboost_jax._data.schema import numeric_array
-from hessboost_jax._fit.host_loop import train_in_chunks
+from hessboost_jax._fit.host_loop import start_compiling, train_in_chunks
 from hessboost_jax._fit.prepare import prepare
 from hessboost_jax._fit.run import History, Metrics
 from hessboost_jax._formats import param_names
@@ -108,7 +108,7 @@ class Estimator(Parameters, BaseEstimator):
                 raise type(error)(f"Evaluation set {name!r}: {error}") from None
         categorical = None if isinstance(categorical, str) and categorical == "auto" else categorical
         options |= others | {"valid": valid, "metrics": metrics, "categorical": categorical}
-        run = prepare(x, y, config, hyper, model=model, pad=True, **options)
+        run = prepare(x, y, config, hyper, model=model, meanwhile=start_compiling, **options)
         self._keep(*train_in_chunks(run), run.first_round, run.patience is not None)
         return self
 

@@ -1,22 +1,21 @@
 """The ranker."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, Self
 
-import jax
 import numpy as np
 from jax import Array
 from sklearn.utils.validation import check_consistent_length, column_or_1d
 
 from hessboost_jax._data import row_arrays
 from hessboost_jax._data.queries import Queries, find_queries
-from hessboost_jax._fit.padding import pad_rows
+from hessboost_jax._fit.padding import bucket, pad_rows
 from hessboost_jax._fit.run import Metrics
 from hessboost_jax._model.model import Model
 from hessboost_jax._objectives import ranks
 from hessboost_jax._objectives.builtin import names_where
+from hessboost_jax._programs.program import program
 from hessboost_jax._settings.config import Config
 from hessboost_jax._typing import ArrayLike, Features
 from hessboost_jax.sklearn._base import Estimator, as_numbers, as_weights
@@ -122,11 +121,11 @@ class HessboostRanker(Estimator):
         (rule, holds), weight = ranks.grade_rule(gains), as_weights(sample_weight, len(y)).astype(np.float32)
         row_arrays.refuse_rows("y", y, holds(y), rule, row_arrays.counted(weight))
         check_consistent_length(scores := self.predict(X).astype(np.float32), y)
-        arrays, queries = pad_rows((scores, y, weight), find_queries(others["group"], len(y)))
+        arrays, queries = pad_rows((scores, y, weight), find_queries(others["group"], len(y)), bucket(len(y)))
         return float(_ndcg(queries, tuple(gains.tolist()), *arrays))
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@program(static=(1,))
 def _ndcg(queries: Queries, gains: tuple[float, ...], scores: Array, y: Array, weight: Array) -> Array:
     return ranks.ndcg(queries, np.array(gains, np.float32), _SCORED_RANKS, scores, y, weight)
 

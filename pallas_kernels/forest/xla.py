@@ -85,12 +85,17 @@ def scan_rounds(trees: Tree, values: Array, reader: Reader, sums: Array, used: A
     return total if history is None else history
 
 
-def _by_scan(
+def _round_by_round(
     trees: Tree, values: Array, keys: Array, base: Array, start: Array, stop: Array, is_categorical: np.ndarray
 ) -> Array:
-    number = jnp.arange(len(values), dtype=jnp.int32)
-    sums = jnp.broadcast_to(base[:, None], (len(base), len(keys)))
-    return scan_rounds(trees, values, key_reader(keys, is_categorical), sums, (number >= start) & (number < stop))
+    reader = key_reader(keys, is_categorical)
+
+    def add(number: Array, total: Array) -> Array:
+        own, leaves = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, number, keepdims=False), (trees, values))
+        return total + gather_leaves(leaves, round_leaves(own, reader))
+
+    first, last = (jnp.clip(end, 0, len(values)).astype(jnp.int32) for end in (start, stop))
+    return lax.fori_loop(first, last, add, jnp.broadcast_to(base[:, None], (len(base), len(keys))))
 
 
 def add_rounds(
@@ -106,6 +111,7 @@ def add_rounds(
 ) -> Array:
     """See the package."""
     result = jax.ShapeDtypeStruct((len(base), len(keys)), jnp.float32)
-    by_loop, by_scan = (functools.partial(way, is_categorical=is_categorical) for way in (cpu.add_rounds, _by_scan))
+    ways = (functools.partial(way, is_categorical=is_categorical) for way in (cpu.add_rounds, _round_by_round))
+    natively, plainly = ways
     wanted = on_cpu and cpu.pays(values, keys)
-    return cpu_loops.choose(by_loop, by_scan, result, trees, values, keys, base, start, stop, wanted=wanted)
+    return cpu_loops.choose(natively, plainly, result, trees, values, keys, base, start, stop, wanted=wanted)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from pallas_kernels.runtime.simt import Launcher
 
 BACKENDS = ("auto", "triton", "mosaic", "xla", "portable")
+ON_SLOW_PATH = threading.Event()
+"""Set once `auto` has had to settle for less than the fastest route in this process."""
 _OPERATIONS = {
     "frontier": ("make_children", "rank_and_select"),
     "histogram": ("accumulate",),
@@ -80,6 +83,7 @@ def load(name: str, platform: str) -> Backend:
 
 
 def _warn_of_xla(cause: str) -> None:
+    ON_SLOW_PATH.set()
     warnings.warn(f"hessboost_jax is on a slow path. {cause} backend='xla' takes this path in silence.", stacklevel=1)
 
 

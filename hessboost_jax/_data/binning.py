@@ -1,0 +1,118 @@
+"""From features to packed rows of bins, and the fingerprint of those."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from hessboost_jax._data.bins import Bins
+from hessboost_jax._data.inputs import bare_rows, prepare
+from hessboost_jax._data.schema import device_keys, level_numbers
+from hessboost_jax._numerics import hashing, keys
+from hessboost_jax._numerics.pytrees import is_traced
+from hessboost_jax._programs.program import is_top_level, program
+from hessboost_jax._programs.threads import in_threads, threads_for
+from pallas_kernels.runtime.metal import metal_safe
+
+_BLOCK_CELLS = 1 << 23
+_HOST_BLOCK_CELLS = 1 << 21
+"""Smaller, as each thread has a block on its way."""
+
+
+def bin_rows(bins: Bins, x: Any, rows: int) -> tuple[Array, Array]:
+    """int32[rows, words] for checked features `x`, with zeros after the last of them; and the fingerprint of `x`."""
+    bare = dataclasses.replace(bins, schema=bins.schema.bare)
+    if isinstance(x, jax.Array):
+        words, trusted = _bin_device_rows(bins, prepare(bins.schema, x), rows)
+    else:
+        words, trusted = _bin_host_rows(bins, bare, x, rows), np.True_
+    return words, _fingerprint(bare, words, np.int32(len(x)), trusted)
+
+
+def _bin_host_rows(bins: Bins, bare: Bins, x: Any, rows: int) -> Array:
+    """Sends the rows a block at a time, so that neither the host nor the device ever holds them all as floats."""
+    size = min(rows, max(1, _HOST_BLOCK_CELLS // bins.schema.num_features))
+
+    def bin_block(first: int) -> Array:
+        return jax.block_until_ready(_bin_block(bare, bare_rows(bins.schema, x[first : first + size], size)))
+
+    if size == rows:
+        return bin_block(0)
+    # The last block overlaps the one before, so that all have one shape and compile once.
+    starts = [min(wanted, rows - size) for wanted in range(0, len(x), size)]
+    threads = threads_for(x.shape[0] * x.shape[1]) if is_top_level() and not is_traced(bins) else 1
+    words = _blank(rows, bins.layout.packing.words)
+    for first, block in zip(starts, in_threads(bin_block, starts, threads), strict=True):
+        words = _put(words, block, np.int32(first))
+    return words
+
+
+@program(static=(0, 1))
+def _blank(rows: int, words: int) -> Array:
+    return jnp.zeros((rows, words), jnp.int32)
+
+
+@program(donate=(0,))
+def _put(words: Array, block: Array, first: Array | np.int32) -> Array:
+    return lax.dynamic_update_slice_in_dim(words, block, first, 0)
+
+
+@program()
+def _bin_block(bins: Bins, x: Any) -> Array:
+    layout = bins.layout
+    values, _ = device_keys(bins.schema, x)
+    feature = jnp.arange(layout.num_features, dtype=jnp.int32)[None]
+    binned = jnp.where(values == keys.MISSING, 0, 1 + keys.count_below(bins.edges, feature, values))
+    if bins.levels is not None:
+        categorical = np.array(layout.categorical)
+        binned = metal_safe(
+            lambda x, new: x.at[:, categorical].set(new), binned, level_numbers(bins.levels, values[:, categorical])
+        )
+    return layout.packing.pack(binned[:, layout.features] if layout.packing.wide else binned)
+
+
+@program(static=(2,))
+def _bin_device_rows(bins: Bins, x: Array, rows: int) -> tuple[Array, Any]:
+    x, size = lax.stop_gradient(x), min(len(x), max(1, _BLOCK_CELLS // bins.schema.num_features))
+    tagged = device_keys(bins.schema, x)[1]
+    trusted = np.True_ if tagged is None else tagged.all()
+    if size == rows:
+        return _bin_block(bins, x), trusted
+
+    def bin_block(number: Array, words: Array) -> Array:
+        first = jnp.minimum(number * size, len(x) - size)
+        return _put(words, _bin_block(bins, lax.dynamic_slice_in_dim(x, first, size)), first)
+
+    return lax.fori_loop(0, -(-len(x) // size), bin_block, _blank(rows, bins.layout.packing.words)), trusted
+
+
+def hash_table(table: Array, rows: Array | np.int32 | None = None) -> Array:
+    """A uint32 hash of a two-dimensional int32 array, or of its first `rows`."""
+
+    def share(block: Array, first: Array | int) -> Array:
+        row, word = (lax.broadcasted_iota(jnp.uint32, block.shape, axis) for axis in (0, 1))
+        row += jnp.uint32(first)
+        cells = hashing.draw(hashing.draw(hashing.mix(word), row), block)
+        return (cells if rows is None else jnp.where(row < rows.astype(jnp.uint32), cells, 0)).sum(dtype=jnp.uint32)
+
+    # In blocks, as the CPU's compiler would store the hash of every cell before adding them up.
+    size = max(1, _BLOCK_CELLS // max(1, table.shape[1]))
+    blocks = len(table) // size
+    total = share(table[blocks * size :], blocks * size)
+
+    def add(number: Array, total: Array) -> Array:
+        return total + share(lax.dynamic_slice_in_dim(table, number * size, size), number * size)
+
+    return lax.fori_loop(0, blocks, add, total) if blocks else total
+
+
+@program()
+def _fingerprint(bins: Bins, words: Array, rows: np.int32, trusted: Any) -> Array:
+    value = hash_table(words, rows)
+    for table in jax.tree.leaves(bins):
+        value = hashing.draw(value, hash_table(table))
+    # The low bit is set, as 0 marks rows that were encoded for other bins.
+    return jnp.where(trusted, value | np.uint32(1), np.uint32(0))
