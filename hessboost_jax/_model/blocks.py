@@ -27,7 +27,7 @@ _FREE_LEAVES = 1 << 13
 _LEAST_LEAVES = 32
 _WALKS_PER_CORE = 1 << 22
 """Rows times trees that repay a thread."""
-_CALL_ROWS = {"cpu": 256, "accelerator": 16384}
+_CALL_ROWS = {"cpu": 64, "accelerator": 16384}
 """The rows whose prediction takes as long as a call does."""
 _padded_models: weakref.WeakKeyDictionary[Model, Model] = weakref.WeakKeyDictionary()
 

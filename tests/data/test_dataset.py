@@ -1,6 +1,5 @@
 """Binned rows against NumPy's searchsorted, and the checks of labels, weights and shapes."""
 
-import importlib
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,9 @@ import pytest
 from forests import assert_same
 
 import hessboost_jax as hb
+from hessboost_jax._data import binning
 from hessboost_jax._numerics import keys, sums
+from hessboost_jax._programs import threads
 
 X = np.arange(8, dtype=np.float32).reshape(4, 2)
 Y = [0.0, 1.0, 2.0, 3.0]
@@ -74,7 +75,9 @@ def test_the_most_bins():
 
 
 def test_blocks_and_jit_give_the_same_data_set(monkeypatch):
-    monkeypatch.setattr(importlib.import_module("hessboost_jax._data.dataset"), "_BLOCK_CELLS", 7 * 40)
+    for name in ("_BLOCK_CELLS", "_HOST_BLOCK_CELLS"):
+        monkeypatch.setattr(binning, name, 7 * 40)
+    monkeypatch.setattr(threads, "_CELLS_PER_THREAD", 1)
     x = sample(0, 103, 7)
     bins, y = hb.fit_bins(x), np.arange(103.0)
     from_host = hb.dataset(bins, x, y, weight=y, offset=y)
@@ -83,10 +86,10 @@ def test_blocks_and_jit_give_the_same_data_set(monkeypatch):
 
 
 def test_hashing_in_blocks_changes_no_fingerprint(monkeypatch):
-    module, table = importlib.import_module("hessboost_jax._data.dataset"), jnp.arange(44).reshape(11, 4)
-    whole = jax.jit(lambda table: module.hash_table(table))(table)
-    monkeypatch.setattr(module, "_BLOCK_CELLS", 12)
-    assert jax.jit(lambda table: module.hash_table(table))(table) == whole
+    table = jnp.arange(44).reshape(11, 4)
+    whole = jax.jit(lambda table: binning.hash_table(table))(table)
+    monkeypatch.setattr(binning, "_BLOCK_CELLS", 12)
+    assert jax.jit(lambda table: binning.hash_table(table))(table) == whole
 
 
 def test_wide_columns_pass_through_jit_once_encoded():

@@ -155,7 +155,7 @@ def test_every_call_matches_by_name_and_works_in_blocks(model, bins, monkeypatch
     expected = [call(model, encoded) for call in calls], hb.dataset(bins, encoded, Y)
     assert len(np.unique(expected[0][0])) > 50
     monkeypatch.setattr(sys.modules["hessboost_jax._model.blocks"], "_BLOCK_CELLS", 12 * 43)
-    monkeypatch.setattr(sys.modules["hessboost_jax._data.dataset"], "_BLOCK_CELLS", 12 * 43)
+    monkeypatch.setattr("hessboost_jax._data.binning._HOST_BLOCK_CELLS", 12 * 43)
     assert_same(([call(model, shuffled) for call in calls], hb.dataset(bins, shuffled, Y)), expected)
 
 

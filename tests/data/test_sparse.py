@@ -54,8 +54,8 @@ def test_every_call_in_blocks(monkeypatch, tmp_path):
         return hb.dataset(bins, x, Y), hb.predict(model, x, offset=Y), hb.leaf_index(model, x)
 
     expected = results(X)
-    for module in ("_model.blocks", "_data.dataset"):
-        monkeypatch.setattr(sys.modules[f"hessboost_jax.{module}"], "_BLOCK_CELLS", 70 * 80)
+    for name in ("_model.blocks._BLOCK_CELLS", "_data.binning._HOST_BLOCK_CELLS"):
+        monkeypatch.setattr(f"hessboost_jax.{name}", 70 * 80)
     monkeypatch.setattr(sys.modules["hessboost_jax._data.inputs"], "_SAMPLE_CELLS", ROWS * 16)
     np.save(tmp_path / "x.npy", X.astype(">f8"))
     for x in (sparse.csc_matrix(X), np.load(tmp_path / "x.npy", mmap_mode="r")):
@@ -73,7 +73,8 @@ def test_refit_reads_leaves_in_place_of_many_features():
 
 def test_no_dense_copy_is_made(monkeypatch):
     matrix = sparse.random(20_000, 70, 0.01, "csr", np.float32, 0)
-    monkeypatch.setattr(sys.modules["hessboost_jax._data.dataset"], "_BLOCK_CELLS", 70 * 500)
+    monkeypatch.setattr("hessboost_jax._data.binning._HOST_BLOCK_CELLS", 70 * 500)
+    monkeypatch.setattr("hessboost_jax._programs.threads._MOST_THREADS", 2)
     y = np.zeros(20_000, np.float32)
     hb.dataset(hb.fit_bins(matrix), matrix, y)  # Compiling allocates too.
     tracemalloc.start()

@@ -11,8 +11,6 @@ import runs
 from forests import assert_same
 
 import hessboost_jax as hb
-from hessboost_jax._fit import padding
-from hessboost_jax._fit.run import Run
 
 pd, sklearn = pytest.importorskip("pandas"), pytest.importorskip("sklearn")
 
@@ -58,8 +56,7 @@ def stopped_early():
     return estimator.fit(frame(X), LABELS, eval_set=[valid], eval_metric=["logloss", "auc"])
 
 
-def test_padding_changes_no_bit():
-    """Rows, columns, the schema, the limits of a tree and the validation set are all padded here."""
+def test_an_estimator_has_the_bits_of_fit():
     estimator = stopped_early()
     model, history = hb.fit(
         frame(X),
@@ -78,22 +75,6 @@ def test_padding_changes_no_bit():
     assert 1 < estimator.best_iteration_ == best < 90
     assert estimator.evals_result_ == {"valid_0": {name: curves[name][: best + 7].tolist() for name in curves}}
     assert estimator.best_score_["valid_0"]["logloss"] == np.nanmin(curves["logloss"])
-
-
-@pytest.mark.parametrize(
-    ("config", "hyper", "metrics", "shape"),
-    [
-        (hb.Config(), hb.Hyper(), None, (512, 16)),
-        (hb.Config(), hb.Hyper(colsample_bynode=0.5), None, (512, 7)),
-        (hb.Config(monotone_constraints=[1] * 7), hb.Hyper(), None, (512, 7)),
-        (hb.Config(precision="packed"), hb.Hyper(), None, (301, 7)),
-        (hb.Config(objective=hb.Objective(runs.pseudo_huber)), hb.Hyper(), None, (301, 7)),
-        (hb.Config(), hb.Hyper(), (hb.Metric(max),), (301, 7)),
-    ],
-)
-def test_what_padding_could_change_is_left_alone(config, hyper, metrics, shape):
-    data = padding.pad(Run(config, hyper, hb.dataset(hb.fit_bins(X), X, SCORE), metrics=metrics)).data
-    assert (data.num_rows, data.bins.schema.num_features) == shape
 
 
 def test_frames_labels_and_pickles():

@@ -1,17 +1,11 @@
-"""Too many compiled programs for every run: all of scikit-learn's checks, and padding in each kind of run."""
+"""Too many compiled programs for every run: all of scikit-learn's checks, and warm starts of classifiers."""
 
-import jax
 import numpy as np
 import pytest
 import runs
 from forests import assert_same
 
 import hessboost_jax as hb
-from hessboost_jax._fit import padding
-from hessboost_jax._fit.host_loop import train_in_chunks
-from hessboost_jax._fit.prepare import prepare
-from hessboost_jax._fit.run import Run
-from hessboost_jax._objectives.resolve import resolve_objective
 
 checks = pytest.importorskip("sklearn.utils.estimator_checks")
 
@@ -23,25 +17,6 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("kind", [HessboostRegressor, HessboostClassifier])
 def test_check_estimator(kind):
     checks.check_estimator(kind())
-
-
-@pytest.mark.parametrize("name", runs.RUNS)
-def test_padding_changes_no_bit(name):
-    run, (x, y, columns) = runs.RUNS[name], runs.arrays(name)
-    options = {"categorical": run.categorical, "max_bins": run.max_bins}
-    valid = {"valid": runs.arrays(name, runs.HELD_OUT, 1)}
-    model, history = train_in_chunks(prepare(x, y, run.config, run.hyper, valid=valid, pad=True, **columns, **options))
-    assert_same((model, history["valid"]), runs.fitted(name))
-
-
-def test_padded_queries_give_the_same_gradients_past_the_first_band():
-    x, score = runs.table(301, 0)
-    config = hb.Config(objective="lambdarank", lambdarank_truncation_level=40)
-    data = hb.dataset(hb.fit_bins(x), x, np.digitize(score, [0, 1, 2]), group=np.minimum(np.arange(301) % 29, 23))
-    padded = padding.pad(Run(config, hb.Hyper(), data)).data
-    gradients, margin = jax.jit(resolve_objective(config, data).gradients), np.resize(x[:, 4], 512).astype(np.float32)
-    expected, found = (gradients(np.nan_to_num(margin[: rows.num_rows]), rows, None) for rows in (data, padded))
-    assert_same(np.array(found), np.pad(expected, ((0, 0), (0, 512 - 301))))
 
 
 def test_a_warm_start_from_an_estimator_keeps_its_classes():

@@ -176,7 +176,7 @@ def test_each_rule_holds_up_to_its_reach():
 def test_memory_does_not_grow_with_trees_times_rows():
     model = random_model(BINS, rounds=0, spare=500, size=255)
     rows = jax.ShapeDtypeStruct((100_000, 5), np.float32)
-    compiled = explain.lower(model, rows, Blocks(1 << 17, 128, 64)).compile()
+    compiled = explain.jitted.lower(model, rows, Blocks(1 << 17, 128, 64)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 64 << 20  # Splits times rows are 1.3e10.
     assert not re.search(r"f32\[\d{4},4,128\]\S* copy\(", compiled.as_text()), "Each step copies the whole store."
 

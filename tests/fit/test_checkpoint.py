@@ -9,6 +9,7 @@ import shutil
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -53,7 +54,9 @@ def saved_rounds(folder):
 def rounds_asked(monkeypatch):
     """The rounds that each compiled call is asked for, which tell resuming from starting again."""
     sizes, run = [], loop.run
-    monkeypatch.setattr(loop, "run", lambda *arguments: (sizes.append(arguments[7]), run(*arguments))[1])
+    monkeypatch.setattr(
+        loop, "run", mock.Mock(wraps=run, side_effect=lambda *args: (sizes.append(args[7]), run(*args))[1])
+    )
     return sizes
 
 
@@ -151,8 +154,9 @@ def test_another_run_is_refused_by_name(folder, options, message):
 
 
 def test_settings_for_categories_do_not_count_without_any(folder, rounds_asked):
-    assert_same_bytes(fit(folder, num_rounds=4, hyper=HASTY.replace(max_cat_to_onehot=3)), unbroken(num_rounds=4))
+    resumed = fit(folder, num_rounds=4, hyper=HASTY.replace(max_cat_to_onehot=3))
     assert not rounds_asked
+    assert_same_bytes(resumed, unbroken(num_rounds=4))
 
 
 def test_the_backend_and_the_types_of_equal_values_may_change(folder, rounds_asked):
@@ -337,10 +341,10 @@ def test_a_newer_format_is_refused_and_not_passed_over(folder):
 
 
 def test_a_setting_newer_than_the_checkpoint_had_its_default(folder):
-    rewrite(folder, lambda manifest: manifest["fields"]["run"]["hyper"].pop("cat_l2"))
+    rewrite(folder, lambda manifest: manifest["fields"]["run"]["hyper"].pop("reg_lambda"))
     assert_same_bytes(fit(folder, num_rounds=4), unbroken(num_rounds=4))
-    with pytest.raises(ValueError, match=r"cat_l2 was 10\.0"):
-        fit(folder, hyper=HASTY.replace(cat_l2=1))
+    with pytest.raises(ValueError, match=r"reg_lambda was 1\.0"):
+        fit(folder, hyper=HASTY.replace(reg_lambda=2))
 
 
 def fit_fixture_data(checkpoint, num_rounds):

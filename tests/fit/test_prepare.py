@@ -9,7 +9,7 @@ import pytest
 import runs
 
 import hessboost_jax as hb
-from hessboost_jax._fit import diagnostics, host_loop, resume
+from hessboost_jax._fit import diagnostics, resume
 from hessboost_jax._fit.prepare import prepare
 
 X, Y = runs.table(301, 0)
@@ -46,8 +46,7 @@ def no_rounds(monkeypatch):
     def stop(*args, **kwargs):
         raise PreparedError
 
-    monkeypatch.setattr(host_loop, "init", stop)
-    monkeypatch.setattr("hessboost_jax._fit.cross_validate.run_batch", stop)
+    monkeypatch.setattr("hessboost_jax._fit.padding.pad", stop)
 
 
 def call_with(call, x=X, y=Y, config=None, hyper=None, **options):

@@ -7,6 +7,7 @@ import pickle
 import signal
 import sys
 import types
+from unittest import mock
 
 import pytest
 import runs
@@ -80,7 +81,7 @@ def press(monkeypatch):
                     signal.raise_signal(signal.SIGINT)
             return function(*arguments)
 
-        monkeypatch.setattr(module, name, wrapper)
+        monkeypatch.setattr(module, name, mock.Mock(wraps=function, side_effect=wrapper))
 
     yield press
     assert signal.signal(signal.SIGINT, old) is signal.default_int_handler

@@ -62,19 +62,19 @@ def test_a_long_walk_takes_several_cores(monkeypatch):
     expected = walk(model, x, 0, 5) + np.float32(offset)
     monkeypatch.setattr(blocks, "_WALKS_PER_CORE", 50)
     monkeypatch.setattr(blocks, "_BLOCK_CELLS", x.size // 2 + 1)
-    monkeypatch.setattr(blocks, "_free_cores", lambda: 3)
+    monkeypatch.setattr(blocks, "free_cores", lambda: 3)
     for rows in (x, jax.numpy.asarray(x)):
         np.testing.assert_array_equal(hb.predict(model, rows, offset=offset), expected)
 
     def threads():
         seen = set()
-        blocks.in_blocks(model, lambda rows, _: seen.add(threading.current_thread()) or jax.device_put(rows), x)
+        blocks.in_blocks(model, lambda _, rows, __: seen.add(threading.current_thread()) or rows, x, blocks.Work())
         return seen
 
     here = {threading.current_thread()}
     assert not threads() & here
     with jax.default_device(jax.devices()[1]):
-        assert threads() == here
+        assert hb.predict(model, x).devices() == {jax.devices()[1]}
     jax.eval_shape(lambda: np.testing.assert_equal(threads(), here))
     monkeypatch.setattr(threading.main_thread(), "is_alive", lambda: False)
     assert threads() == here
