@@ -65,7 +65,7 @@ def off_mesh(tree: T) -> T:
     """
 
     def free(leaf: Any) -> Any:
-        if not isinstance(leaf, jax.Array) or is_traced(leaf) or not isinstance(leaf.sharding, NamedSharding):
+        if isinstance(leaf, jax.core.Tracer) or not isinstance(getattr(leaf, "sharding", None), NamedSharding):
             return leaf
         if not leaf.is_fully_replicated:
             return np.asarray(leaf) if leaf.is_fully_addressable else leaf

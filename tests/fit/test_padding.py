@@ -67,7 +67,7 @@ def test_other_rows_names_levels_leaves_and_lengths_compile_nothing(compiles):
     for call in (hb.predict, hb.leaf_index, hb.shap_values):
         call(model, frame(60)[0])
     compiles.clear()
-    x, y = frame(377, 1, "other")
+    x, y = frame(311, 1, "other")
     model, _ = fit(x, y, (x[:77], y[:77]), 23, CONFIG.replace(max_leaves=14, max_depth=None))
     for rounds in (5, 140):
         model, _ = fit(x[7:], y[7:], (x[:55], y[:55]), rounds, model=model)
