@@ -63,20 +63,6 @@ def measure(library: str, mode: str | None, problem: Problem, rounds: int, repea
     )
 
 
-def whole_call(library: str, mode: str | None, problem: Problem, x: np.ndarray, rounds: int) -> float:
-    """The seconds from host features to a trained model, in a library that has already started."""
-    peer = _XGBoost(problem) if library == "xgboost" else _LightGBM(library, mode, problem)
-
-    def train(rounds: int) -> None:
-        # Both GPU peers bin device arrays much faster than host ones.
-        peer.x = peer.cupy.asarray(x) if peer.cuda else x
-        data = peer.dataset()
-        peer.boost(peer.booster(data, problem.workload.learning_rates[0]), data, range(rounds))
-
-    train(1)
-    return peer.timed(lambda: train(rounds))[1]
-
-
 class _Peer(abc.ABC):
     """A library set up for one problem."""
 

@@ -1,6 +1,5 @@
 """Binned rows against NumPy's searchsorted, and the checks of labels, weights and shapes."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np
