@@ -78,7 +78,7 @@ class Schema:
         """Whether `device_keys` reads an unencoded float32 array rightly."""
         return not (self.strict or self.labels or self.times)
 
-    @functools.cached_property
+    @property
     def bare(self) -> "Schema":
         """What a program must know of rows from `inputs.bare_rows`: no names, labels or tables."""
         if self.needs_encoding:
