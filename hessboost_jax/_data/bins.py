@@ -305,6 +305,12 @@ def _choose(schema: Schema, params: BinningParams, feature: int, column: Column,
     if categorical := column.categorical or feature in schema.categorical:
         codes = widen(column.values[counts > 0])
         _refuse_fractions(title(schema.names, feature), codes[~is_missing(codes, schema.missing)], schema.missing)
+    # Where float32 merges so few values, the column is not wide either.
+    elif (
+        schema.missing is None
+        and (found := cuts.edges_by_rank(narrow(column.values), counts, params.max_bins)) is not None
+    ):
+        return _Choice(column.kind, False, found)
     find, limit = (wide.level_table, params.max_levels) if categorical else (wide.cut_table, params.max_bins)
     table = None if fits_float32(column.values.dtype) else find(column.values, counts, schema.missing, limit)
     if table is not None:

@@ -122,6 +122,29 @@ def edges(column: Any, weight: Any, max_bins: int) -> Chosen:
     return _chosen(gather(midpoints(low, high), chosen, max_bins), values, weight)
 
 
+def edges_by_rank(values: np.ndarray, weight: np.ndarray, max_bins: int) -> np.ndarray | None:
+    """The table of `edges` for float32 values of equal weight, none of which fills a quarter of a bin; else None.
+
+    No value is then heavy or capped, so each step ends at a known rank, and the sort is the only work that grows with
+    the sample. That is a tenth of the time, for most columns of real numbers.
+    """
+    if not len(weight) or (each := int(weight.min())) < 2 or each != weight.max():
+        return None
+    values = np.sort(values)
+    values = values[: np.searchsorted(values, np.float32("nan"))]
+    longest = len(values) // (4 * max_bins)
+    if not longest or (values[longest:] == values[:-longest]).any():
+        return None
+    total = each * len(values)
+    ends = np.arange(0, total, total // max_bins + 1)[1:]
+    first, stop = (np.searchsorted(values, values[ends // each], side) for side in ("left", "right"))
+    # As in `choose_cuts`, the value that a step ends in goes with its middle.
+    above = np.where(each * stop - (each * (stop - first) >> 1) >= ends, first, stop)
+    above = above[above < len(values)]
+    found = midpoints(keys.to_keys(values[above - 1]), keys.to_keys(values[above]))
+    return gather(found, np.ones(len(found), bool), max_bins)
+
+
 def heaviest(weight: Any, count: int) -> Any:
     """Which values are among the `count` heaviest. Of equal ones, the lower are taken."""
     if len(weight) <= count:

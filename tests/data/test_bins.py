@@ -8,6 +8,7 @@ import pytest
 from forests import assert_same
 
 import hessboost_jax as hb
+from hessboost_jax._data import cuts
 from hessboost_jax._data.schema import host_keys
 from hessboost_jax._numerics import keys
 
@@ -265,3 +266,16 @@ def test_bad_input_is_refused(x, options, error, message):
 def test_traced_integers_that_float32_could_blur_are_refused():
     with pytest.raises(TypeError, match="traced int32"):
         jax.jit(hb.fit_bins)(np.int32([[20180103], [20180104]]))
+
+
+def test_edges_by_rank_are_the_general_edges_wherever_they_apply():
+    rng, applied = np.random.default_rng(0), 0
+    for _ in range(400):
+        rows, max_bins = int(rng.integers(1, 4000)), int(rng.integers(2, 40))
+        values = (rng.normal(size=rows) * 10.0 ** rng.integers(0, 5)).round().astype(np.float32)
+        values[rng.integers(0, rows, 6)] = [np.nan, np.nan, np.inf, -np.inf, 0.0, -0.0]
+        weight = np.full(rows, rng.choice([1, 2, 3, 77, 1 << 17]), np.int32)
+        if (found := cuts.edges_by_rank(values, weight, max_bins)) is not None:
+            applied += 1
+            np.testing.assert_array_equal(found, cuts.edges(keys.to_keys(values), weight, max_bins).table)
+    assert 100 < applied < 350
