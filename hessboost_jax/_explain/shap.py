@@ -47,7 +47,8 @@ def shap_values(model: Model, X: Features) -> Array:
     Where a feature is unknown, both sides of a split count, by their training rows; or by their Hessians, in a tree
     without row counts.
 
-    It is a pure function. Unlike predictions, its last bits may differ between devices and between calls on a GPU.
+    It is a pure function. Unlike predictions, its last bits may differ between devices, between batch sizes, and
+    between calls on a GPU.
 
     Args:
         model: A trained model.

@@ -71,6 +71,8 @@ def _loop_arguments(run: Run, state: State, sums: Any, first: int, size: int, wa
 def train_in_chunks(run: Run) -> tuple[Model, History]:
     """The model and the history that `fit` returns."""
     fresh = _first_state(*_start_arguments(run))
+    if run.model is not None:  # Only now is it known whether the sets need margins.
+        validation.check_valid(validation.Start.of(fresh), run.data, run.valid, run.metrics, run.patience)
     position, policy = Position(fresh, 0, {name: {} for name in run.valid}, 0.0), None
     if run.checkpoint is not None:
         policy = CheckpointPolicy(run.checkpoint, run, fresh)

@@ -23,13 +23,16 @@ from hessboost_jax._programs.program import committed_device, is_top_level, is_t
 from hessboost_jax._programs.threads import free_cores, in_threads, threads_for
 
 _BLOCK_CELLS = 1 << 23
+_HOST_CELLS = 1 << 16
+"""A device array of up to so many values goes by way of the host, which costs about as much as a call."""
 _FREE_LEAVES = 1 << 13
+_FEW_ROWS = 1 << 12
 _LEAST_LEAVES = 32
 _WALKS_PER_CORE = 1 << 22
 """Rows times trees that repay a thread."""
 _CALL_ROWS = {"cpu": 64, "accelerator": 16384}
 """The rows whose prediction takes as long as a call does."""
-_padded_models: weakref.WeakKeyDictionary[Model, Model] = weakref.WeakKeyDictionary()
+_padded_models: weakref.WeakKeyDictionary[Model, dict[int, Model]] = weakref.WeakKeyDictionary()
 
 
 class Work(NamedTuple):
@@ -56,51 +59,53 @@ def in_blocks(
     Traced, sharded and large device arrays go in whole, as they are.
     """
     check_levels(model.schema, model.levels, x)
-    x, batch = small_to_host(x, _BLOCK_CELLS // 2), x.shape[:-1]
+    x, batch = small_to_host(x, _HOST_CELLS), x.shape[:-1]
     if isinstance(x, jax.Array) or not math.prod(x.shape) or is_tracing() or is_traced(model, offset, ends):
         return function(model, prepare(model.schema, x), offset)
-    rows, padded = math.prod(batch), _padded(model)
+    rows = math.prod(batch)
+    # Spare rounds are not free where each has its entries in the result.
+    padded = _padded(model, _FREE_LEAVES if work.rounds_axis is None or rows <= _FEW_ROWS else 0)
     device = committed_device([padded.leaves]) if on_one_device(padded.leaves) else None
     x = x if isinstance(x, Frame | Sparse) else x.reshape(rows, -1)
     if offset is not None:
         tail = offset.shape[len(batch) :]
-        offset = np.broadcast_to(np.asarray(offset), (*batch, *tail)).reshape(rows, *tail)
+        offset = np.broadcast_to(jax.device_get(offset), (*batch, *tail)).reshape(rows, *tail)
     size, threads = _divide(model, padded, rows, work)
 
     def send(first: int) -> Array:
         own, length = slice(first, first + size), size if work.pads else min(size, rows - first)
         share = None if offset is None else with_length(offset[own], length)
-        return function(padded, bare_rows(model.schema, x[own], length), share)
+        return function(padded, *jax.device_put((bare_rows(model.schema, x[own], length), share)))
 
     if batch == (size,) and work.rounds_axis is None:
         return send(0)
 
     def fetch(first: int) -> np.ndarray:
         # Cutting on the host compiles nothing.
-        part = np.asarray(send(first))
+        part = jax.device_get(send(first))
         kept = [slice(None)] * part.ndim
         kept[work.axis] = slice(rows - first)
         if work.rounds_axis is not None:
             kept[work.rounds_axis] = slice(part.shape[work.rounds_axis] // max(padded.max_rounds, 1) * model.max_rounds)
-        return part[tuple(kept)]
+        return part[tuple(kept)].copy()
 
     result = np.concatenate(list(in_threads(fetch, range(0, rows, size), threads)), work.axis)
     return jax.device_put(result.reshape((*result.shape[: work.axis], *batch, *result.shape[work.axis + 1 :])), device)
 
 
-def _padded(model: Model) -> Model:
+def _padded(model: Model, free_leaves: int) -> Model:
     """`model` with a bare schema and, unless it must stay on a mesh, in a common shape on its device."""
-    if (known := _padded_models.get(model)) is not None:
+    if (known := _padded_models.get(model, {}).get(free_leaves)) is not None:
         return known
     local = off_mesh(model)
     if not all(map(on_one_device, arrays := jax.tree.leaves(local))) or has_mesh():
         return local.replace(schema=model.schema.bare)
     leaves = max(_LEAST_LEAVES, power_of_two(model.leaves.shape[2]))
-    rounds = round_capacity(model.max_rounds, model.leaves.shape[1] * leaves, _FREE_LEAVES)
+    rounds = round_capacity(model.max_rounds, model.leaves.shape[1] * leaves, free_leaves)
     padded = jax.device_put(resized(local, rounds, leaves).replace(schema=model.schema.bare), committed_device(arrays))
     # A NumPy array can be changed in place.
     if all(isinstance(array, jax.Array) for array in arrays):
-        _padded_models[model] = padded
+        _padded_models.setdefault(model, {})[free_leaves] = padded
     return padded
 
 

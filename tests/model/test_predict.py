@@ -86,3 +86,12 @@ def test_without_jit():
     with jax.disable_jit():
         np.testing.assert_array_equal(hb.predict(model, x), walk(model, x, 0, 5))
         assert hb.portable.div(1.0, 3.0) == np.float32(1) / np.float32(3)
+
+
+def test_device_rows_need_no_implicit_transfer():
+    x, offset = runs.table(101, 0)
+    model = forests.random_model(hb.fit_bins(x))
+    on_device, rows, shift = jax.device_put((model, x, np.float32(offset)))
+    with jax.transfer_guard("disallow"):
+        found = hb.predict(on_device, rows, offset=shift)
+    np.testing.assert_array_equal(found, walk(model, x, 0, 5) + np.float32(offset))
