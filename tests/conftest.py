@@ -18,6 +18,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ["MPLBACKEND"] = "agg"
     if not config.getoption("--gpu"):
         os.environ["JAX_PLATFORMS"] = "cpu"
     # Tracing and compiling take most of the time. Subprocesses inherit these settings.

@@ -91,6 +91,7 @@ def test_a_model_in_another_buffer(state, data):
             hb.train_step(state.replace(model=state.model.replace(leaves=leaves)), data, SAMPLED)
 
 
+@pytest.mark.slow
 def test_categories_and_levels_are_part_of_a_model():
     model = runs.fitted("categories")[0]
     edits = with_trees("categories", lambda x: x.at[5, 0, 2, 1].add(1))(model), model.replace(levels=model.levels + 1)

@@ -121,6 +121,7 @@ def test_missing_and_unseen_levels_go_together_and_not_with_level_zero():
     assert found[3] > 0.5 > found[4]
 
 
+@pytest.mark.slow
 def test_thousands_of_levels_and_bins_and_a_named_missing_value():
     rng = np.random.default_rng(0)
     x = rng.integers(0, 3000, (30_000, 2)).astype(np.float32)

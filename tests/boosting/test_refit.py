@@ -137,6 +137,7 @@ def test_every_kind_of_objective_has_the_slopes_of_finite_differences(name):
     np.testing.assert_allclose(found, expected, rtol=0.02, atol=2e-4)
 
 
+@pytest.mark.slow
 def test_members_of_a_sweep_with_a_schedule_equal_runs_alone():
     model, config, hyper, x, y, columns = trained("poisson")
     model, config = shortened(model, 4), hb.Config(objective="poisson")

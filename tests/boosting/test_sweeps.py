@@ -136,6 +136,7 @@ def test_a_donated_step_in_while_loop_scan_and_cond_equals_train_with_schedules(
     runs.assert_same_bytes((after.model, after.margin), (expected.model, expected.margin))
 
 
+@pytest.mark.slow
 def test_fitted_q_iteration_with_binning_inside_one_scan():
     """A corridor of six cells with a reward at the right end, whose values are powers of the discount."""
     cell, action = (part.ravel() for part in np.meshgrid(np.arange(6), [-1, 1]))

@@ -9,8 +9,7 @@ import pytest
 import runs
 
 import hessboost_jax as hb
-from hessboost_jax._fit import diagnostics, resume
-from hessboost_jax._fit.prepare import prepare
+from hessboost_jax._fit import diagnostics
 
 X, Y = runs.table(301, 0)
 ROW = np.arange(301)
@@ -113,11 +112,9 @@ def test_a_traced_setting_is_refused(call):
         jax.jit(lambda rate: call_with(call, hyper={"learning_rate": rate}))(0.1)
 
 
-def test_a_checkpoint_knows_a_padded_run_by_its_unpadded_rows(tmp_path):
-    records = []
-    for pad in (False, True):
-        run = prepare(X, Y, hb.Config(max_leaves=4), None, valid=(X, Y), pad=pad)
-        assert run.data.num_rows == (512 if pad else 301)
-        state = hb.init(jax.random.key(0), run.config, run.data, run.max_rounds)
-        records.append(resume.CheckpointPolicy(hb.Checkpoint(tmp_path), run, state)._record)
-    assert records[0] == records[1]
+def test_a_checkpoint_knows_a_padded_run_as_one_by_hand(tmp_path):
+    pytest.importorskip("orbax.checkpoint")
+    config, data = hb.Config(max_leaves=9), hb.dataset(hb.fit_bins(X), X, Y)
+    model = hb.fit(X, Y, config, num_rounds=3, checkpoint=tmp_path)
+    state = hb.Checkpoint(tmp_path).restore(hb.init(jax.random.key(0), config, data, 3), data, hb.Hyper())
+    runs.assert_same_bytes((state.model, state.margin), (model, hb.predict(model, X, raw=True)))

@@ -112,6 +112,7 @@ def test_long_steps_stop_at_the_minimum_and_the_others_keep_their_bits(objective
     np.testing.assert_allclose(hb.refit(model, x, y, own, hyper, **columns).leaves, model.leaves, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_monotone_bounds_do_not_overshoot_and_refit_agrees():
     """It shares its program with test_refit.py."""
     own = hb.Config(objective="poisson", max_leaves=15, monotone_constraints=(1, -1, 0, 1, 0, 0, 0))

@@ -1,5 +1,6 @@
 """The manual's examples run, and its API page lists every public name."""
 
+import contextlib
 import re
 
 import jax
@@ -17,14 +18,13 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("page", EXAMPLES)
-def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+def test_the_examples_of_a_page_run_in_order(page, tmp_path):
     for package in ("flatbuffers", "lightgbm", "matplotlib", "narwhals", "orbax.checkpoint", "pandas", "sklearn"):
         pytest.importorskip(package)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MPLBACKEND", "agg")
     names = {"__name__": page}
     for number, block in enumerate(EXAMPLES[page], 1):
-        with jax.numpy_dtype_promotion("standard"):  # As users have it, and as optax needs it.
+        # Promotion is as users have it, and as optax needs it.
+        with contextlib.chdir(tmp_path), jax.numpy_dtype_promotion("standard"):
             exec(compile(block, f"{page}.md, example {number}", "exec"), names)
 
 
