@@ -112,7 +112,7 @@ def test_a_traced_value_out_of_range_gives_nan(place, bad):
     assert np.isnan(value) and np.isnan(gradients[2])
 
 
-@pytest.mark.parametrize("name", ["poisson", "quantiles", runs.slow("ranking"), runs.slow("own-loss")])
+@pytest.mark.parametrize("name", runs.slow_but(["poisson", "quantiles", "ranking", "own-loss"], "poisson"))
 def test_every_kind_of_objective_has_the_slopes_of_finite_differences(name):
     model, config, hyper, *_ = trained(name if name in CONFIGS else "poisson")
     (x, y, columns), rng = runs.arrays(name, 400), np.random.default_rng(0)
