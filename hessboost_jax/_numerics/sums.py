@@ -106,7 +106,9 @@ def mean(x: Array, weight: Array | None = None, axis: Axis = None) -> Array:
     """The weighted mean over the last axis and the devices. Values of weight 0 are not read."""
     weight = jnp.ones(x.shape[-1], jnp.float32) if weight is None else floats.flush(weight)
     weight = floats.scale(weight, -1 - collectives.pmax(jnp.max(floats.exponent(weight), -1, keepdims=True), axis))
-    weight = jnp.expand_dims(weight, range(x.ndim - weight.ndim))
+    # The weights are summed in their own shape. With a leading axis, XLA takes seconds to fold constant ones.
+    weight, bottom, bottom_power = (
+        jnp.expand_dims(each, range(x.ndim - weight.ndim)) for each in (weight, *scaled_total(weight, axis))
+    )
     top, top_power = scaled_total(jnp.where(weight > 0, floats.mul(floats.flush(x), weight), 0), axis)
-    bottom, bottom_power = scaled_total(weight, axis)
     return floats.scale(floats.div(top, bottom), top_power - bottom_power)
