@@ -1,6 +1,7 @@
 """Executables to and from the folder of kept programs."""
 
 import contextlib
+import copyreg
 import importlib
 import pickle
 import threading
@@ -23,6 +24,13 @@ def _note_event(event: str, **_: Any) -> None:
 
 
 jax.monitoring.register_event_listener(_note_event)
+
+if jax.__version_info__ >= (0, 10):
+    from jax.experimental.layout import Layout
+
+    # From 0.12 an array's type holds this marker, which JAX compares by identity but pickles as a copy. The results of
+    # a kept program would then be of another type than all other arrays, and could not be the carry of a loop.
+    copyreg.pickle(type(Layout.AUTO), lambda _: (getattr, (Layout, "AUTO")))
 
 
 def load(folder: Path, name: str, device: Any) -> Compiled | None:

@@ -70,7 +70,7 @@ def test_other_rows_names_levels_leaves_and_lengths_compile_nothing(compiles):
     x, y = frame(311, 1, "other")
     model, _ = fit(x, y, (x[:77], y[:77]), 23, CONFIG.replace(max_leaves=14, max_depth=None))
     for rounds in (5, 140):
-        model, _ = fit(x[7:], y[7:], (x[:55], y[:55]), rounds, model=model)
+        model, _ = fit(x[7:], y[7:], (x[:115], y[:115]), rounds, model=model)
     assert hb.predict(model, x[:57]).shape == (57,)
     assert hb.leaf_index(model, x[:57]).shape == (57, 168)
     assert hb.shap_values(model, x[:57]).shape == (57, 5)

@@ -64,6 +64,14 @@ def test_a_kept_program_is_not_traced(folder):
     assert [path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir())] == [0, 0]
 
 
+def test_the_results_of_a_kept_program_are_ordinary_arrays():
+    traces_in_a_new_process()
+    double = Doubler()
+    kept = double.program(X, None)["twice"]
+    assert (double.traces, jax.typeof(kept)) == (0, jax.typeof(jax.device_put(X)))
+    assert jax.lax.while_loop(lambda x: x[0] < 3, lambda x: jax.numpy.full(5, 3, x.dtype), kept)[0] == 3
+
+
 def test_the_default_folder_is_the_users_cache_and_it_can_be_turned_off(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv(store.VARIABLE, "off")

@@ -46,7 +46,8 @@ def test_it_fits_and_predicts(source, kind, tmp_path):
         run(*pip, "wheel", *offline, "--wheel-dir", tmp_path, source)
         (requirement,) = tmp_path.glob("*-py3-none-any.whl")
     run(*pip, "install", *offline, "--target", tmp_path / "site", requirement)
-    settings = {"PYTHONPATH": str(tmp_path / "site"), "JAX_COMPILATION_CACHE_DIR": str(source.parent / "compiled")}
+    path = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))
+    settings = {"PYTHONPATH": path, "JAX_COMPILATION_CACHE_DIR": str(source.parent / "compiled")}
     *files, predictions = run(sys.executable, "-c", PROGRAM, cwd=tmp_path, env=os.environ | settings).splitlines()
     assert [Path(file).parents[1] for file in files] == [tmp_path / "site"] * 2
     assert predictions == "[0.0, 1.0]"
