@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -19,10 +20,11 @@ from hessboost_jax._data.unseen import check_levels
 from hessboost_jax._model.model import Model
 from hessboost_jax._model.resize import power_of_two, resized, round_capacity, with_length
 from hessboost_jax._numerics.pytrees import has_mesh, is_traced, off_mesh
-from hessboost_jax._programs.program import committed_device, is_top_level, is_tracing, on_one_device
+from hessboost_jax._programs.program import committed_device, is_top_level, is_tracing, on_one_device, program
 from hessboost_jax._programs.threads import free_cores, in_threads, threads_for
 
 _BLOCK_CELLS = 1 << 23
+_PIECE_BYTES = 1 << 22
 _HOST_CELLS = 1 << 16
 """A device array of up to so many values goes by way of the host, which costs about as much as a call."""
 _FREE_LEAVES = 1 << 13
@@ -73,24 +75,38 @@ def in_blocks(
     size, threads = _divide(model, padded, rows, work)
 
     def send(first: int) -> Array:
-        own, length = slice(first, first + size), size if work.pads else min(size, rows - first)
-        share = None if offset is None else with_length(offset[own], length)
-        return function(padded, *jax.device_put((bare_rows(model.schema, x[own], length), share)))
+        own = slice(first, first + size)
+        share = None if offset is None else jax.device_put(with_length(offset[own], size))
+        return function(padded, _copy_to_device(bare_rows(model.schema, x[own], size)), share)
 
     if batch == (size,) and work.rounds_axis is None:
         return send(0)
 
-    def fetch(first: int) -> np.ndarray:
-        # Cutting on the host compiles nothing.
+    def fetch(wanted: int) -> np.ndarray:
+        # The last block overlaps the one before, which spares padding it. Cutting on the host compiles nothing.
+        first = max(0, min(wanted, rows - size))
         part = jax.device_get(send(first))
         kept = [slice(None)] * part.ndim
-        kept[work.axis] = slice(rows - first)
+        kept[work.axis] = slice(wanted - first, rows - first)
         if work.rounds_axis is not None:
             kept[work.rounds_axis] = slice(part.shape[work.rounds_axis] // max(padded.max_rounds, 1) * model.max_rounds)
         return part[tuple(kept)].copy()
 
     result = np.concatenate(list(in_threads(fetch, range(0, rows, size), threads)), work.axis)
     return jax.device_put(result.reshape((*result.shape[: work.axis], *batch, *result.shape[work.axis + 1 :])), device)
+
+
+def _copy_to_device(x: np.ndarray) -> Array:
+    """JAX copies several arrays to an accelerator at once, but each with one thread."""
+    pieces = min(x.nbytes // _PIECE_BYTES, len(x))
+    if pieces < 2 or jax.default_backend() == "cpu":
+        return jax.device_put(x)
+    return _join(jax.device_put(np.array_split(x, pieces)))
+
+
+@program()
+def _join(pieces: list[Array]) -> Array:
+    return jnp.concatenate(pieces)
 
 
 def _padded(model: Model, free_leaves: int) -> Model:

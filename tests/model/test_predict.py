@@ -47,7 +47,10 @@ def test_vmap_over_rows_and_models_and_empty_input():
     assert hb.predict(models[0], x[:0]).shape == (0, 3)
 
 
-def test_host_rows_in_blocks(monkeypatch):
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_host_rows_in_blocks(monkeypatch, platform):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    monkeypatch.setattr(blocks, "_PIECE_BYTES", 100)
     x, offset = runs.table(101, 0)
     model = forests.random_model(hb.fit_bins(x))
     monkeypatch.setattr(blocks, "_BLOCK_CELLS", 200)
