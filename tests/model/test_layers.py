@@ -141,7 +141,8 @@ def test_a_field_of_an_equinox_module():
 
 
 def test_a_field_of_a_flax_nnx_module():
-    nnx = pytest.importorskip("flax.nnx")
+    # Flax reads JAX's internals, so it can fail to import for a while after a release of JAX.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
     class Hybrid(nnx.Module):
         def __init__(self, model):
