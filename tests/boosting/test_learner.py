@@ -9,8 +9,8 @@ from runs import ROWS, RUNS, assert_same_bytes
 import hessboost_jax as hb
 
 FEATURES = [name for name in RUNS if name not in runs.SPINE]
-SLOW = ("vector-leaves", "quantiles", "mape-goss", "expectiles")
-"""Their kinds of leaves are also those of "two-outputs" and "l1-goss"."""
+SLOW = ("vector-leaves", "quantiles", "mape-goss", "expectiles", "gamma-exact", "tweedie-packed")
+"""Their kinds of leaves and precisions also have other cases here, or the grower's tests."""
 PLAIN = hb.Hyper(learning_rate=0.3, min_child_samples=1, min_child_weight=5)
 
 

@@ -2,7 +2,6 @@
 
 import jax
 import numpy as np
-import pandas as pd
 import pytest
 import runs
 from forests import assert_same
@@ -11,6 +10,8 @@ import hessboost_jax as hb
 from hessboost_jax._fit import padding
 from hessboost_jax._fit.run import Run
 from hessboost_jax._objectives.resolve import resolve_objective
+
+pd = pytest.importorskip("pandas")
 
 X, SCORE = runs.table(301, 0)
 CONFIG, HYPER = hb.Config(max_leaves=9, max_depth=4), hb.Hyper(min_child_samples=3, min_data_per_group=5)

@@ -6,6 +6,7 @@ import re
 import jax
 import paths
 import pytest
+import runs
 
 import hessboost_jax as hb
 
@@ -15,9 +16,11 @@ EXAMPLES = {
     for page in sorted(DOCS.glob("*.md"))
     if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
 }
+SLOW = ("sweeps", "many-devices")
+"""Each compiles several loops, whose calls have quick tests and run examples of their own."""
 
 
-@pytest.mark.parametrize("page", EXAMPLES)
+@pytest.mark.parametrize("page", [runs.slow(page) if page in SLOW else page for page in EXAMPLES])
 def test_the_examples_of_a_page_run_in_order(page, tmp_path):
     for package in ("flatbuffers", "lightgbm", "matplotlib", "narwhals", "orbax.checkpoint", "pandas", "sklearn"):
         pytest.importorskip(package)
