@@ -34,6 +34,8 @@ _WALKS_PER_CORE = 1 << 22
 """Rows times trees that repay a thread."""
 _CALL_ROWS = {"cpu": 64, "accelerator": 16384}
 """The rows whose prediction takes as long as a call does."""
+_LAYOUT_ROWS = 4
+"""The CPU lays out the trees' nodes in each call. That takes as long as so many rows for each leaf of a tree."""
 _padded_models: weakref.WeakKeyDictionary[Model, dict[int, Model]] = weakref.WeakKeyDictionary()
 
 
@@ -135,9 +137,9 @@ def _divide(model: Model, padded: Model, rows: int, work: Work) -> tuple[int, in
     width = max(model.num_features, 0 if work.rounds_axis is None else padded.max_rounds * model.num_outputs)
     most = max(1, _BLOCK_CELLS // width)
     cores = max(1, min(rows * model.trees.depth.size * work.cost // _WALKS_PER_CORE, free_cores())) if on_cpu else 1
-    call = _CALL_ROWS["cpu" if on_cpu else "accelerator"] / work.cost
+    call = _CALL_ROWS["cpu"] + _LAYOUT_ROWS * padded.leaves.shape[2] if on_cpu else _CALL_ROWS["accelerator"]
     sizes = [4**power for power in range((most.bit_length() + 1) // 2)]
     if not work.pads:
         sizes = [min(rows, most)]
-    size = min(sizes, key=lambda size: math.ceil(rows / size / cores) * (size + call))
+    size = min(sizes, key=lambda size: math.ceil(rows / size / cores) * (size + call / work.cost))
     return size, min(-(-rows // size), max(cores, threads_for(rows * width))) if is_top_level() else 1
