@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from hessboost_jax import portable
 from hessboost_jax._data.schema import level_numbers
@@ -47,7 +47,8 @@ def finish_sums(model: Model, sums: Array, rounds: Array) -> Array:
     """Margins [..., outputs, rows] from the sums of this many rounds."""
     if not model.averaged:
         return sums
-    return portable.add(portable.div(sums, jnp.maximum(rounds, 1)), model.starting_margin[..., None])
+    base = lax.broadcast_to_rank(model.starting_margin[..., None], sums.ndim)
+    return portable.add(portable.div(sums, jnp.maximum(rounds, 1)), base)
 
 
 def add_rounds(model: Model, reader: Reader, sums: Array, used: Array, *, stages: bool = False) -> Array:

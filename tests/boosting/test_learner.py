@@ -212,6 +212,7 @@ def test_a_forest_averages_trees_that_all_fit_the_first_gradients():
     base = hb.predict(model, x, raw=True, rounds=0)
     np.testing.assert_allclose(hb.predict(model, x, raw=True) - base, values.mean(1), atol=1e-5)  # Float32 sums.
     assert 0.8 < values[:, 50:].std() / values[:, :50].std() < 1.25
+    np.testing.assert_allclose(hb.predict_stages(model, x, raw=True)[9] - base, values[:, :10].mean(1), atol=1e-5)
 
 
 def test_dart_scales_dropped_trees_and_the_new_one_as_lightgbm_does():

@@ -92,7 +92,7 @@ def test_a_forest_of_classes_with_offsets_groups_and_a_schedule():
     x, y, _ = runs.arrays("multiclass", 300)
     offset, group = np.random.default_rng(0).normal(size=(300, 3)) / 3, np.arange(300) // 7
     config = hb.Config(objective="multiclass", boosting="rf", max_leaves=4)
-    options = {"num_rounds": 6, "folds": 2, "schedule": {"subsample": lambda number: 0.5 + 0 * number}}
+    options = {"num_rounds": 6, "folds": 2, "schedule": {"subsample": lambda number: 0.5}}
     found = hb.cross_validate(x, y, config, offset=offset, group=group, **options)
     assert found.predictions.shape == (1, 300, 3) and len(set(zip(group, found.fold, strict=True))) == 43
     losses = -np.log(found.predictions[0, np.arange(300), y])
