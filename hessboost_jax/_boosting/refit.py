@@ -18,10 +18,12 @@ from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._data.inputs import check_features, prepare
 from hessboost_jax._data.schema import device_keys
 from hessboost_jax._data.sparse import Sparse
-from hessboost_jax._grower.leaf_values import Renewal, follows_sorted_split, leaf_totals, leaf_values
+from hessboost_jax._grower.leaf_values import Renewal, follows_sorted_split, leaf_values
 from hessboost_jax._model import traversal
+from hessboost_jax._model.by_leaf import leaf_totals, row_values
 from hessboost_jax._model.model import Model, Trees, check_single
 from hessboost_jax._model.predict import leaf_index
+from hessboost_jax._model.walks import Walker
 from hessboost_jax._numerics import floats
 from hessboost_jax._numerics.pytrees import is_traced, off_mesh
 from hessboost_jax._objectives.resolve import check_labels, resolve_objective, with_classes
@@ -31,8 +33,8 @@ from hessboost_jax._programs.program import LARGE, program
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import RANGES, Hyper, on_device
-from hessboost_jax._typing import ArrayLike, Features, PyTree
-from pallas_kernels.forest.xla import gather_leaves, round_leaves
+from hessboost_jax._typing import ArrayLike, BackendName, Features, PyTree
+from pallas_kernels.runtime.lowerings import LOWERINGS
 
 _MANY_FEATURES = 64
 
@@ -94,9 +96,14 @@ def refit(
     trees = model.max_rounds * model.leaves.shape[1]
     if isinstance(x, Sparse | np.ndarray) and not is_traced(model) and x.shape[1] > max(trees, _MANY_FEATURES):
         # Each row's leaves take less room than its features would.
-        reached = leaf_index(model, cast(Features, x)).T.reshape(model.max_rounds, -1, len(x))
+        reached = leaf_index(model, cast(Features, x), backend=_backend(config)).T.reshape(model.max_rounds, -1, len(x))
         return _refit(model, None, reached, data, config, hyper, tables)
     return _refit(model, prepare(model.schema, x), None, data, config, hyper, tables)
+
+
+def _backend(config: Config) -> BackendName:
+    """A model that was trained with kernels may be refitted on a machine without them."""
+    return "auto" if config.backend in LOWERINGS else config.backend
 
 
 def _settings(hyper: Hyper) -> tuple[Hyper, Array]:
@@ -141,14 +148,14 @@ def _round_values(
     head, weight, (_, count, size, width) = objective.head, row_weights(data), model.leaves.shape
     margin = with_offset(head, head.by_row(sums), data)
     pair = [mul(flush(head.by_output(part)), weight[None]) for part in objective.gradients(margin, data, hyper)]
-    terms = jnp.concatenate([part.reshape(count, width, -1) for part in pair], 1).swapaxes(1, 2)
+    terms = jnp.concatenate([part.reshape(count, width, -1) for part in pair], 1)
     renewal = None
     if objective.leaf_quantiles is not None:
         residuals = flush(data.y).reshape(data.num_rows, -1).T - head.by_output(margin)
         renewal = Renewal(residuals, objective.leaf_quantiles, weight, leaf, factor=objective.quantile_weights(data))
     return leaf_values(
         trees,
-        jax.vmap(lambda terms, leaf: leaf_totals(terms, leaf, size))(terms, leaf),
+        leaf_totals(terms, leaf, size, _backend(config)).swapaxes(1, 2),
         jax.vmap(lambda tree: follows_sorted_split(model, tree, hyper.max_cat_to_onehot))(trees),
         hyper,
         tuple(config.monotone_constraints or ()),
@@ -171,10 +178,10 @@ def _refit(
 ) -> Model:
     """It takes the prepared features `x`, or else the leaves [rounds, trees, rows] that they have `reached`."""
     objective = resolve_objective(config, data)
-    sound = data_faults(objective, data) == 0
+    sound, walker = data_faults(objective, data) == 0, Walker(_backend(config), model.schema.categorical)
     if x is not None:
         values, trusted = device_keys(model.schema, lax.stop_gradient(x))
-        reader = traversal.read_features(model, values)
+        keys = traversal.model_keys(model, values)
         sound &= trusted is None or trusted.all()
     data = _with_usable_rows(model, objective, data, schedules.at_turn(hyper, tables, jnp.int32(0)))
     old = floats.from_bits(model.base)
@@ -188,12 +195,13 @@ def _refit(
         number, trees = round_
         used, last = number < model.num_rounds, jnp.maximum(model.num_rounds - 1, 0)
         now, in_range = _settings(schedules.at_turn(hyper, tables, jnp.minimum(number, last)))
-        leaf = round_leaves(trees, reader) if reached is None else reached[number]
+        alone = jax.tree.map(lambda array: array[None], trees)
+        leaf = walker.leaf_indices(alone, keys)[0] if reached is None else reached[number]
         rate = mode_of(config).learning_rate(now)
         real = jnp.arange(model.leaves.shape[2], dtype=jnp.int32)[None, :, None] < trees.num_leaves[:, None, None]
         values = jnp.where(real, mul(_round_values(model, config, objective, data, now, trees, leaf, sums), rate), 0)
         if not model.averaged:
-            sums += gather_leaves(values, leaf)
+            sums += row_values(values[None], leaf[None], walker.backend)[0]
         values = flush(values + jnp.where(real & (model.averaged | (number == 0)), shift, 0))
         return sums, (values, jnp.where(used, floats.to_bits(rate), 0), in_range)
 

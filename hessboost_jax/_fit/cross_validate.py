@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from hessboost_jax._boosting import schedules
@@ -131,13 +132,15 @@ def cross_validate(
         part = jax.device_get(
             run_batch(*shared, batch, enabled, tables, patience, count, num_rounds, run.metrics, in_turn)
         )
-        parts.append(part._replace(predictions=part.predictions[:, : data.num_rows]))
+        parts.append(part._replace(predictions=jax.tree.map(lambda each: each[:, : data.num_rows], part.predictions)))
     outcome = jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(members)], *parts)
     failures = _failures(outcome, scorers[0].name)
     failed = np.isin(np.arange(len(members)), list(failures))
     warn_if_coarse(float(outcome.coarseness[~failed].max()))
     loss = np.where(failed, np.float32("nan"), outcome.loss)
-    outcome.predictions[failed], outcome.rounds[failed] = np.nan, 0
+    outcome.rounds[failed] = 0
+    for each in jax.tree.leaves(outcome.predictions):
+        each[failed] = np.nan if jnp.issubdtype(each.dtype, jnp.floating) else 0
     return CrossValidation(
         hypers=members,
         metric=scorers[0].name,

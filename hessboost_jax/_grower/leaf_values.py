@@ -13,7 +13,6 @@ Shrinkage comes after that, from the caller. *Totals* are float32[..., 2 * value
 import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -21,7 +20,7 @@ from jax import Array, lax
 from hessboost_jax._grower.leaf_bounds import child_places, monotone_bounds
 from hessboost_jax._grower.overshoot import LogLinkStop
 from hessboost_jax._model.model import Model, Trees
-from hessboost_jax._numerics import floats, keys, sums
+from hessboost_jax._numerics import keys
 from hessboost_jax._numerics.collectives import Axis
 from hessboost_jax._objectives.resolved import LogLink
 from hessboost_jax._objectives.smooth import div, flush, mul, weighted_quantiles
@@ -166,22 +165,6 @@ def _stop_at_minimum(
         return mended()
     # Most rounds can skip the scans over the splits. A loop that runs at most once does so under vmap and on Metal too.
     return lax.while_loop(lambda carry: carry[0], lambda _: (jnp.bool_(False), mended()), (overshoots.any(), values))[1]
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def leaf_totals(x: Array, leaf: Array, leaves: int) -> Array:
-    """float32[leaves, columns]: the sums of x[rows, columns] by leaf. In fixed point, so they are deterministic."""
-    top, blocks = floats.exponent(x).max(0), -(-len(x) // sums.BLOCK_ROWS)
-    digits = jnp.stack(sums.digits(floats.scale(x, 15 - top[None]), 3), -1)
-    cell = jnp.arange(len(x), dtype=jnp.int32) // sums.BLOCK_ROWS * leaves + leaf
-    parts = jax.ops.segment_sum(digits, cell, blocks * leaves).reshape(blocks, leaves, *digits.shape[1:])
-    totals = floats.scale(sums.to_float(sums.join([parts[..., k] for k in range(3)], axis=0)), top[None] - 47)
-    return jnp.where(top[None] < 128, totals, np.float32("nan"))
-
-
-@leaf_totals.defjvp
-def _(leaves: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return leaf_totals(*primals, leaves), jax.ops.segment_sum(tangents[0], primals[1], leaves)
 
 
 def follows_sorted_split(model: Model, tree: Trees, max_cat_to_onehot: Array) -> Array:

@@ -84,18 +84,24 @@ def in_blocks(
     if batch == (size,) and work.rounds_axis is None:
         return send(0)
 
-    def fetch(wanted: int) -> np.ndarray:
+    def fetch(wanted: int) -> Any:
         # The last block overlaps the one before, which spares padding it. Cutting on the host compiles nothing.
         first = max(0, min(wanted, rows - size))
-        part = jax.device_get(send(first))
-        kept = [slice(None)] * part.ndim
-        kept[work.axis] = slice(wanted - first, rows - first)
-        if work.rounds_axis is not None:
-            kept[work.rounds_axis] = slice(part.shape[work.rounds_axis] // max(padded.max_rounds, 1) * model.max_rounds)
-        return part[tuple(kept)].copy()
 
-    result = np.concatenate(list(in_threads(fetch, range(0, rows, size), threads)), work.axis)
-    return jax.device_put(result.reshape((*result.shape[: work.axis], *batch, *result.shape[work.axis + 1 :])), device)
+        def cut(part: np.ndarray) -> np.ndarray:
+            kept = [slice(None)] * part.ndim
+            kept[work.axis] = slice(wanted - first, rows - first)
+            if (axis := work.rounds_axis) is not None:
+                kept[axis] = slice(part.shape[axis] // max(padded.max_rounds, 1) * model.max_rounds)
+            return part[tuple(kept)].copy()
+
+        return jax.tree.map(cut, jax.device_get(send(first)))
+
+    def join(*parts: np.ndarray) -> np.ndarray:
+        whole = np.concatenate(parts, work.axis)
+        return whole.reshape((*whole.shape[: work.axis], *batch, *whole.shape[work.axis + 1 :]))
+
+    return jax.device_put(jax.tree.map(join, *in_threads(fetch, range(0, rows, size), threads)), device)
 
 
 def _copy_to_device(x: np.ndarray) -> Array:
@@ -113,7 +119,7 @@ def _join(pieces: list[Array]) -> Array:
 
 def _padded(model: Model, free_leaves: int) -> Model:
     """`model` with a bare schema and, unless it must stay on a mesh, in a common shape on its device."""
-    if (known := _padded_models.get(model, {}).get(free_leaves)) is not None:
+    if not has_mesh() and (known := _padded_models.get(model, {}).get(free_leaves)) is not None:
         return known
     local = off_mesh(model)
     if not all(map(on_one_device, arrays := jax.tree.leaves(local))) or has_mesh():

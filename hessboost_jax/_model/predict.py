@@ -18,16 +18,16 @@ from hessboost_jax._data.unseen import check_levels
 from hessboost_jax._model import traversal
 from hessboost_jax._model.blocks import Work, in_blocks
 from hessboost_jax._model.model import Model, check_single
-from hessboost_jax._model.summation import sum_rounds
+from hessboost_jax._model.summation import sum_rounds, sum_stages
+from hessboost_jax._model.walks import Walker
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._programs.program import program
 from hessboost_jax._settings import checks
 from hessboost_jax._sharding.rowwise import where_rows_lie
 from hessboost_jax._typing import BackendName, Features, Integer, RowValues, Scalar
-from pallas_kernels.forest.xla import round_leaves
 from pallas_kernels.runtime.backends import BACKENDS
 
-_XLA_COST = 4
+_ALL_ROUNDS_COST = 4
 """Of the walk that keeps every round's result, as `Work.cost`."""
 
 
@@ -84,10 +84,11 @@ def predict(
             belongs to round 0, so the margins of adjacent ranges add up. A random forest averages the range, and
             always adds its start.
         offset: Added to the margins: a number, one per row, or one per row and output.
-        backend: As in `Config`. Derivatives and stacks of models always take XLA.
+        backend: As in `Config`.
 
     Returns:
-        float32[...], or [..., outputs] for a model with an axis of outputs. A classifier gives probabilities.
+        float32[...], or [..., outputs] for a model with an axis of outputs. A classifier gives probabilities. A
+        link of your own may return a pytree of arrays with the rows first.
 
     Examples:
         >>> hb.predict(model, X).shape
@@ -107,7 +108,14 @@ def predict(
     return in_blocks(model, of_block, x, Work(pads=_treats_rows_alone(model, raw)), offset, ends)
 
 
-def predict_stages(model: Model, X: Features, *, raw: bool = False, offset: Scalar | RowValues | None = None) -> Array:
+def predict_stages(
+    model: Model,
+    X: Features,
+    *,
+    raw: bool = False,
+    offset: Scalar | RowValues | None = None,
+    backend: BackendName = "auto",
+) -> Array:
     """The predictions after each round, in one pass. The arguments are those of `predict`.
 
     Returns:
@@ -119,17 +127,18 @@ def predict_stages(model: Model, X: Features, *, raw: bool = False, offset: Scal
         ((10, 200), True)
     """
     check_single(model)
-    x, raw = check_features(model.schema, X), checks.flag("raw", raw)
+    chosen, raw = checks.choice("backend", backend, BACKENDS), checks.flag("raw", raw)
+    x = check_features(model.schema, X)
     offset = _offset(model, x, offset)
 
     def of_block(model: Model, x: Any, offset: Any) -> Array:
-        return where_rows_lie(_predict, model, x, None, offset, static=(raw, True, "xla"), dimension=1)
+        return where_rows_lie(_predict, model, x, None, offset, static=(raw, True, chosen), dimension=1)
 
-    return in_blocks(model, of_block, x, Work(1, 0, _XLA_COST, _treats_rows_alone(model, raw)), offset)
+    return in_blocks(model, of_block, x, Work(1, 0, _ALL_ROUNDS_COST, _treats_rows_alone(model, raw)), offset)
 
 
-def leaf_index(model: Model, X: Features) -> Array:
-    """The leaf that each row reaches in each tree: LightGBM's `pred_leaf`. `X` is as for `predict`.
+def leaf_index(model: Model, X: Features, *, backend: BackendName = "auto") -> Array:
+    """The leaf that each row reaches in each tree: LightGBM's `pred_leaf`. The arguments are those of `predict`.
 
     Returns:
         int32[..., max_rounds * trees per round]; 0 in unused rounds.
@@ -139,8 +148,12 @@ def leaf_index(model: Model, X: Features) -> Array:
         (200, 10)
     """
     check_single(model)
-    x, work = check_features(model.schema, X), Work(0, 1, _XLA_COST)
-    return in_blocks(model, lambda model, x, _: where_rows_lie(_leaf_index, model, x), x, work)
+    chosen, x = checks.choice("backend", backend, BACKENDS), check_features(model.schema, X)
+
+    def of_block(model: Model, x: Any, _: None) -> Array:
+        return where_rows_lie(_leaf_index, model, x, static=(chosen,))
+
+    return in_blocks(model, of_block, x, Work(0, 1, _ALL_ROUNDS_COST))
 
 
 def _treats_rows_alone(model: Model, raw: bool) -> bool:
@@ -193,32 +206,29 @@ def _predict(
     keys, trusted = _keys(model, x)
     start, stop = (jnp.int32(0), model.num_rounds) if ends is None else ends
     used = traversal.rounds_between(model, start, stop)
-    if stages:
-        sums = traversal.add_rounds(
-            model, traversal.read_keys(model, keys), traversal.start_sums(model, keys.shape[0]), used, stages=True
-        )
-    else:
-        sums = sum_rounds(model, keys, start, stop, backend)
+    sums = sum_stages(model, keys, backend) if stages else sum_rounds(model, keys, start, stop, backend)
     count = jnp.cumsum(used, dtype=jnp.int32)[:, None, None] if stages else used.sum(dtype=jnp.int32)
     margin = traversal.finish_sums(model, sums, count)
     if trusted is not None:
         margin = jnp.where(trusted, margin, np.float32("nan"))
     shape = (*x.shape[:-1], *model.head.shape(1)[1:])
 
+    def with_leading_axes(result: Array) -> Array:
+        if jnp.shape(result)[:1] != keys.shape[:1]:
+            raise ValueError(f"The link must return arrays with the rows first; one has shape {jnp.shape(result)}.")
+        return result.reshape(*x.shape[:-1], *result.shape[1:])
+
     def finish(margin: Array) -> Array:
         margin = model.head.by_row(margin)
         if offset is not None:
             margin = portable.add(margin, jnp.broadcast_to(offset, shape).reshape(margin.shape))
-        result = margin if raw else model.head.apply_link(margin)
-        return result.reshape(*x.shape[:-1], *result.shape[1:])
+        return jax.tree.map(with_leading_axes, margin if raw else model.head.apply_link(margin))
 
     return jax.vmap(finish)(margin) if stages else finish(margin)
 
 
-@program()
-def _leaf_index(model: Model, x: Array) -> Array:
+@program(static=(2,))
+def _leaf_index(model: Model, x: Array, backend: str) -> Array:
     keys, trusted = _keys(model, x)
-    reader = traversal.read_keys(model, keys)
-    leaf = lax.map(lambda trees: round_leaves(trees, reader), model.trees)
-    leaf = leaf.reshape(leaf.shape[0] * leaf.shape[1], reader.rows)
+    leaf = lax.collapse(Walker(backend, model.schema.categorical).leaf_indices(model.trees, keys), 0, 2)
     return (leaf if trusted is None else jnp.where(trusted, leaf, -1)).T.reshape(*x.shape[:-1], leaf.shape[0])

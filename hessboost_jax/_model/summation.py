@@ -1,10 +1,5 @@
-"""The sum of a range of rounds, by the backend of the platform that the call is lowered for.
+"""Sums of a model's rounds, differentiable in its leaves. The keys are from `traversal.model_keys`."""
 
-The kernel takes one model and a fixed number of rows. Derivatives, stacks of models and exports take the XLA walk,
-which gives the same bits.
-"""
-
-import dataclasses
 import functools
 from typing import Any
 
@@ -12,70 +7,66 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from hessboost_jax import portable
 from hessboost_jax._model import traversal
-from hessboost_jax._model.model import Model
+from hessboost_jax._model.by_leaf import row_values
+from hessboost_jax._model.model import Model, Trees
+from hessboost_jax._model.walks import Walker
 from hessboost_jax._numerics import floats
-from pallas_kernels.forest import TooLarge
-from pallas_kernels.runtime import backends
-from pallas_kernels.runtime.dispatch import Target, call_members
 
-
-def _by_xla(model: Model, keys: Array, start: Array, stop: Array) -> Array:
-    sums = traversal.start_sums(model, keys.shape[0], start <= 0)
-    return traversal.add_rounds(
-        model, traversal.read_keys(model, keys), sums, traversal.rounds_between(model, start, stop)
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class _Sum:
-    backend: str
-
-    def __call__(self, target: Target, model: Model, members: tuple[Array, Array, Array]) -> Array:
-        keys, start, stop = (array[0] for array in members)
-        base, stop = traversal.start_sums(model, 1, start <= 0)[:, 0], jnp.minimum(stop, model.num_rounds)
-
-        def run(backend: backends.Backend) -> Array:
-            add_rounds = functools.partial(backend.add_rounds, is_categorical=traversal.is_categorical(model))
-            return backend.adapt(add_rounds)(model.trees, floats.flush(model.leaves), keys, base, start, stop)[None]
-
-        try:
-            return run(backends.choose(self.backend, target))
-        except TooLarge as error:
-            if self.backend == "auto":
-                return run(backends.choose("xla", target))
-            raise ValueError(
-                f"backend={self.backend!r} cannot predict this, as {error}. Use backend='auto' or 'xla'."
-            ) from None
-
-
-@functools.cache
-def _summation(backend: str) -> Any:
-    @jax.custom_batching.custom_vmap
-    def by_backend(model: Model, keys: Array, start: Array, stop: Array) -> Array:
-        if not all(isinstance(size, int) and size for size in (*keys.shape, *model.leaves.shape)):
-            return _by_xla(model, keys, start, stop)
-        result = jax.ShapeDtypeStruct((model.num_outputs, len(keys)), jnp.float32)
-        return call_members(_Sum(backend), model, (keys[None], start[None], stop[None]), result)[0]
-
-    @by_backend.def_vmap
-    def _(size: int, batched: list[Any], model: Model, keys: Array, start: Array, stop: Array) -> tuple[Array, bool]:
-        if any(jax.tree.leaves((batched[0], batched[2:]))):
-            axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, batched)
-            return jax.vmap(_by_xla, axes)(model, keys, start, stop), True
-        # Only the rows are batched, so the batch is just more rows.
-        sums = by_backend(model, lax.collapse(keys, 0, 2), start, stop)
-        return sums.reshape(model.num_outputs, *keys.shape[:2]).swapaxes(0, 1), True
-
-    @jax.custom_jvp
-    def differentiable(*args: Any) -> Array:
-        return by_backend(*args)
-
-    differentiable.defjvp(lambda primals, tangents: jax.jvp(_by_xla, primals, tangents))
-    return differentiable
+_BLOCK_CELLS = 1 << 25
+"""A derivative holds the leaves of so many pairs of a row and an output's tree at once."""
+_OPEN_BLOCK_ROUNDS = 16
+"""A block's rounds if an export leaves the number of rows open."""
+_STAGES_AT_ONCE = 8
 
 
 def sum_rounds(model: Model, keys: Array, start: Array, stop: Array, backend: str) -> Array:
-    """float32[outputs, rows], as `traversal.add_rounds` gives them, for keys from `traversal.model_keys`."""
-    start, stop = (jnp.asarray(end, jnp.int32) for end in (start, stop))
-    return _summation(backend)(model, keys, start, stop)
+    """float32[outputs, rows]: the leaves of rounds `start` up to `stop`, added in order."""
+    start, stop = jnp.asarray(start, jnp.int32), jnp.minimum(jnp.asarray(stop, jnp.int32), model.num_rounds)
+    base = traversal.start_sums(model, 1, start <= 0)[:, 0]
+    return _sum(Walker(backend, model.schema.categorical), model.leaves, model.trees, keys, base, start, stop)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _sum(walker: Walker, values: Array, trees: Trees, keys: Array, base: Array, start: Array, stop: Array) -> Array:
+    return walker.add_rounds(trees, floats.flush(values), keys, base, start, stop)
+
+
+@_sum.defjvp
+def _(walker: Walker, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    (values, trees, keys, _, start, stop), sums = primals, _sum(walker, *primals)
+    (rounds, count, _, per_leaf), rows = values.shape, keys.shape[0]
+    if not rounds:
+        return sums, jnp.zeros_like(sums)
+    most = _BLOCK_CELLS // max(1, count * per_leaf * rows) if isinstance(rows, int) else _OPEN_BLOCK_ROUNDS
+    blocks = -(-rounds // max(1, most))
+
+    def in_blocks(array: Array) -> Array:
+        padded = jnp.pad(array, [(0, -rounds % blocks)] + [(0, 0)] * (array.ndim - 1))
+        return padded.reshape(blocks, len(padded) // blocks, *array.shape[1:])
+
+    # The backward pass walks a block again, as the leaves of all rows in all trees might not fit in memory.
+    @jax.checkpoint
+    def add_block(total: Array, block: tuple[Trees, Array]) -> tuple[Array, None]:
+        return total + row_values(block[1], walker.leaf_indices(block[0], keys), walker.backend).sum(0), None
+
+    number = jnp.arange(rounds, dtype=jnp.int32)[:, None]
+    used = (number >= start) & (number < stop)
+    # A tree of depth 0 is not walked.
+    forest = trees.replace(depth=jnp.where(used, trees.depth, 0)), jnp.where(used[..., None, None], tangents[0], 0)
+    return sums, lax.scan(add_block, jnp.zeros_like(sums), jax.tree.map(in_blocks, forest))[0]
+
+
+def sum_stages(model: Model, keys: Array, backend: str) -> Array:
+    """float32[rounds, outputs, rows]: the sums after each round. Unused rounds repeat the last."""
+    leaf = Walker(backend, model.schema.categorical).leaf_indices(model.trees, keys)
+    added = row_values(portable.mul(model.leaves, 1), leaf, backend)
+
+    def add(total: Array, round_: tuple[Array, Array]) -> tuple[Array, Array]:
+        total = jnp.where(round_[1], total + round_[0], total)
+        return total, total
+
+    start = lax.full_like(added, 0, shape=added.shape[1:]) + traversal.start_sums(model, keys.shape[0])
+    used = traversal.rounds_between(model, 0, model.num_rounds)
+    return lax.scan(add, start, (added, used), unroll=_STAGES_AT_ONCE)[1]

@@ -8,7 +8,7 @@ from hessboost_jax import portable
 from hessboost_jax._data.schema import level_numbers
 from hessboost_jax._model.model import Model
 from hessboost_jax._numerics import floats, keys
-from pallas_kernels.forest.xla import Reader, key_reader, scan_rounds
+from pallas_kernels.forest.xla import Reader, key_reader
 from pallas_kernels.runtime.metal import set_on_last_axis
 
 
@@ -49,14 +49,6 @@ def finish_sums(model: Model, sums: Array, rounds: Array) -> Array:
         return sums
     base = lax.broadcast_to_rank(model.starting_margin[..., None], sums.ndim)
     return portable.add(portable.div(sums, jnp.maximum(rounds, 1)), base)
-
-
-def add_rounds(model: Model, reader: Reader, sums: Array, used: Array, *, stages: bool = False) -> Array:
-    """Adds the rounds marked in `used` to `sums`. With `stages`, returns the sums after every round.
-
-    It is differentiable in the leaf values. A round that is not used is not walked.
-    """
-    return scan_rounds(model.trees, portable.mul(model.leaves, 1), reader, sums, used, stages)
 
 
 def rounds_between(model: Model, start: Array | int, stop: Array | int) -> Array:

@@ -21,6 +21,7 @@ class Objective:
         outputs: Margins per row.
         start: The first margin: a number, one per output, or `start(y, weight)`. Zero by default.
         link: `link(margins)`, which `predict` applies unless `raw=True`. It sees all rows at once, with outputs last.
+            It returns an array with the rows first, or a pytree of them.
         gradients: `gradients(margins, y, weight, params) -> (grad, hess)` over all rows, for a loss that couples them.
             It replaces autodiff. The library multiplies the results by `weight` afterwards.
         min_hessian: The floor of a row's Hessian. A negative Hessian is first replaced by its magnitude, and a zero by

@@ -1,6 +1,7 @@
 """Prediction: walks each row from every tree's root to its leaf, and adds the leaves in the order of the rounds.
 
     add_rounds(trees, values, keys, base, start, stop, is_categorical) -> float32[outputs, rows]
+    leaf_indices(trees, keys, is_categorical) -> int32[rounds, trees, rows]
 
 trees: A `Tree` whose arrays have leading axes [rounds, trees].
 values: float32[rounds, trees, leaves, k]. Tree t gives outputs t * k to t * k + k - 1.

@@ -1,8 +1,6 @@
 """The walk as one kernel, with a thread for each row and output.
 
-A node is two words. One is its threshold. The other has its left child (17 bits), its feature (13), whether that is
-categorical, and whether missing values go right. The right child follows the left. A leaf sends every key to itself, so
-a thread takes a fixed number of steps without a branch, through several trees at once to overlap their loads.
+A thread takes a fixed number of steps over the forest's `nodes`, through several trees at once to overlap their loads.
 """
 
 import math
@@ -12,40 +10,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from pallas_kernels.forest import MISSING, TooLarge, Tree
+from pallas_kernels.forest import TooLarge, Tree, nodes
 from pallas_kernels.runtime.simt import Launcher, thread
 from pallas_kernels.runtime.simt.thread import Memory
 
 _TREES_AT_ONCE = 4
-_FEATURES, _LEAVES = 1 << 13, 1 << 16
-"""What the 13 bits for a feature and the 17 for a node can number."""
 
 
-def _check_size(values: Array, keys: Array) -> None:
-    if keys.shape[1] > _FEATURES:
-        raise TooLarge(f"it takes at most {_FEATURES:,} features")
-    if values.shape[2] > _LEAVES:
-        raise TooLarge(f"it takes at most {_LEAVES:,} leaves in a tree")
-    outputs = values.shape[1] * values.shape[3]
-    if max(keys.size, 2 * values.size, outputs * len(keys)) >= 1 << 31 or outputs >= 1 << 16:
+def _check_size(trees: Tree, keys: Array, outputs: int, *sizes: int) -> None:
+    if not nodes.fits(trees, keys.shape[1]):
+        raise TooLarge("a tree's leaves times the features, both rounded up to powers of two, must be at most 2**29")
+    if max(keys.size, 6 * trees.left.size, *sizes) >= 1 << 31 or outputs >= 1 << 16:
         raise TooLarge("it takes fewer than 2**31 values in each array, and fewer than 2**16 outputs")
-
-
-def _compact(trees: Tree, values: Array, is_categorical: np.ndarray) -> tuple[Array, Array, Array]:
-    """Each node's two words, its leaf's values and its split's number. Split i's children are 2i + 1 and 2i + 2."""
-    children = jnp.stack([trees.left, trees.right], -1).reshape(*trees.depth.shape, -1)
-    target = jnp.concatenate([jnp.where(trees.depth > 0, 0, -1).astype(jnp.int32)[..., None], children], -1)
-    split, own = jnp.maximum(target, 0), lax.broadcasted_iota(jnp.int32, target.shape, 2)
-    threshold, feature, missing_left = (
-        jnp.take_along_axis(array, split, -1, mode="clip")
-        for array in (trees.threshold, trees.feature, trees.missing_left)
-    )
-    flags = 2 * jnp.asarray(is_categorical, jnp.int32)[feature] + 1 - missing_left.astype(jnp.int32)
-    rest = jnp.where(target < 0, own << 15, (2 * split + 1) << 15 | feature << 2 | flags)
-    nodes = jnp.stack([jnp.where(target < 0, np.int32(2**31 - 1), threshold), rest], -1)
-    return nodes, jnp.take_along_axis(values, jnp.maximum(~target, 0)[..., None], 2, mode="clip"), split
 
 
 def _share_memory(launch: Launcher, rows: int, features: int, size: int) -> tuple[int, bool, bool]:
@@ -70,16 +48,29 @@ def add_rounds(
     is_categorical: np.ndarray,
 ) -> Array:
     """See the package."""
-    _check_size(values, keys)
-    (rounds, _, _, per_leaf), (rows, features) = values.shape, keys.shape
-    nodes, node_values, splits = _compact(trees, values, is_categorical)
-    at_once, size = _TREES_AT_ONCE, nodes.shape[2]
+    _check_size(trees, keys, len(base), 2 * values.size, len(base) * len(keys))
+    laid = nodes.lay_out(trees, is_categorical)
+    limits = jnp.clip(jnp.stack([start, stop]).astype(jnp.int32), 0, len(values))
+    return _walk(launch, trees, laid, nodes.leaf_values(laid, values), keys, limits, base)
+
+
+def leaf_indices(launch: Launcher, trees: Tree, keys: Array, is_categorical: np.ndarray) -> Array:
+    """See the package."""
+    rounds, count = trees.depth.shape
+    _check_size(trees, keys, count, rounds * count * len(keys))
+    laid = nodes.lay_out(trees, is_categorical)
+    return _walk(launch, trees, laid, ~laid.target[:, :, None], keys, jnp.array([0, rounds], jnp.int32), None)
+
+
+def _walk(
+    launch: Launcher, trees: Tree, laid: nodes.Nodes, ends: Array, keys: Array, limits: Array, base: Array | None
+) -> Array:
+    """Reads `ends` [rounds, trees, k, nodes] where each row's walk ends. Adds them to `base`, or else keeps each."""
+    (rounds, count, per_leaf, size), (rows, features), at_once = ends.shape, keys.shape, _TREES_AT_ONCE
     threads, rows_fit, trees_fit = _share_memory(launch, rows, features, size)
 
-    def walk_forest(
-        forest: Sequence[Memory], sets: Any, keys: Memory, base: Memory, limits: Memory, out: Memory
-    ) -> None:
-        (nodes, values, depths), lane, output = forest, thread.number(), thread.block(1)
+    def walk_forest(forest: Sequence[Memory], sets: Any, keys: Memory, base: Any, limits: Memory, out: Memory) -> None:
+        (pairs, ends, depths), lane, output = forest, thread.number(), thread.block(1)
         (tree, value), (first, last) = thread.divmod_(output, per_leaf), limits.load_many(0, 2)
         wanted = thread.block(0) * threads + lane
         row = jnp.minimum(wanted, rows - 1)
@@ -92,40 +83,42 @@ def add_rounds(
         if trees_fit:
             near = thread.shared(at_once, size, 2)
 
-        def descend(k: int, number: Array, node: Array) -> Array:
-            threshold, rest = (
-                near.load_many((k, node, 0), 2) if trees_fit else nodes.load_many((number, tree, node, 0), 2)
-            )
-            feature = (rest >> 2) & (_FEATURES - 1)
-            key = own[feature, lane] if rows_fit else keys[row, feature]
-            right = (key > threshold).astype(jnp.int32)
-            if sets is not None:
-                coded = rest & 2 != 0
-                split = sets[0].load((number, tree, node), coded)
-                word = sets[1].load((number, tree, split, jnp.clip(key >> 5, 0, sets[1].shape[3] - 1)), coded)
-                right = jnp.where(coded, ~(word >> (key & 31)) & 1, right)
-            return lax.shift_right_logical(rest, np.int32(15)) + jnp.where(key == MISSING, rest & 1, right)
+        def read_key(feature: Array) -> Array:
+            return own[feature, lane] if rows_fit else keys[row, feature]
 
-        def add_group(lowest: Array, total: Array) -> Array:
+        def descend(k: int, number: Array, node: Array) -> Array:
+            def read_set(split: Array, place: Array, coded: Array) -> Array:
+                return sets.load((number, tree, split, jnp.clip(place, 0, sets.shape[3] - 1)), coded)
+
+            threshold, word = (
+                near.load_many((k, node, 0), 2) if trees_fit else pairs.load_many((number, tree, node, 0), 2)
+            )
+            return nodes.step(threshold, word, features, read_key, None if sets is None else read_set)
+
+        def walk_group(lowest: Array, total: Any) -> Any:
             numbers = [jnp.minimum(lowest + k, last - 1) for k in range(at_once)]
             depth = jax.tree.reduce(jnp.maximum, [depths[number, tree] for number in numbers])
             if trees_fit:
                 places = [(k, lane + at) for k in range(at_once) for at in range(0, size, threads)]
-                pairs = [nodes.load_many((numbers[k], tree, node, 0), 2, node < size) for k, node in places]
+                copies = [pairs.load_many((numbers[k], tree, node, 0), 2, node < size) for k, node in places]
                 thread.barrier()
-                for (k, node), pair in zip(places, pairs, strict=True):
+                for (k, node), pair in zip(places, copies, strict=True):
                     near.store((k, node, 0), *pair, mask=node < size)
                 thread.barrier()
             at = [jnp.int32(0)] * at_once
             at = thread.loop(0, depth, lambda _, at: list(map(descend, range(at_once), numbers, at)), at)
-            for k, (number, node) in enumerate(zip(numbers, at, strict=True)):
-                total = jnp.where(lowest + k < last, total + values[number, tree, node, value], total)
+            found = [ends[number, tree, value, node] for number, node in zip(numbers, at, strict=True)]
+            for k, (number, end) in enumerate(zip(numbers, found, strict=True)):
+                if base is None:
+                    out.store((number, tree, row), end, mask=wanted < rows)
+                else:
+                    total = jnp.where(lowest + k < last, total + end, total)
             return total
 
-        out.store((output, row), thread.loop(first, last, add_group, base[output], at_once), mask=wanted < rows)
+        total = thread.loop(first, last, walk_group, None if base is None else base[output], at_once)
+        if base is not None:
+            out.store((output, row), total, mask=wanted < rows)
 
-    limits = jnp.clip(jnp.stack([start, stop]).astype(jnp.int32), 0, rounds)
-    sets = None if trees.categories is None else (splits, trees.categories)
-    reads = (nodes, node_values, trees.depth), sets, keys, base, limits
-    result = jax.ShapeDtypeStruct((len(base), rows), jnp.float32)
-    return launch(walk_forest, (-(-rows // threads), len(base)), threads, reads=reads, makes=[result])[0]
+    reads = (jnp.stack([laid.threshold, laid.word], -1), ends, trees.depth), trees.categories, keys, base, limits
+    result = jax.ShapeDtypeStruct((rounds, count, rows) if base is None else (len(base), rows), ends.dtype)
+    return launch(walk_forest, (-(-rows // threads), count * per_leaf), threads, reads=reads, makes=[result])[0]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.forest import MISSING, Tree, cpu
+from pallas_kernels.forest import MISSING, Tree, blocked, cpu, nodes
 from pallas_kernels.runtime import cpu_loops
 
 
@@ -71,20 +71,6 @@ def key_reader(keys: Array, is_categorical: np.ndarray) -> Reader:
     return Reader(lambda feature: take(keys, rows, feature), keys.shape[0], is_categorical)
 
 
-def scan_rounds(trees: Tree, values: Array, reader: Reader, sums: Array, used: Array, stages: bool = False) -> Array:
-    """Adds the rounds marked in `used` to `sums`, in order. With `stages`, returns the sums after every round."""
-    # A tree of depth 0 is not walked.
-    trees = trees.replace(depth=jnp.where(used[:, None], trees.depth, 0))
-
-    def add(total: Array, round_: tuple[Tree, Array, Array]) -> tuple[Array, Array | None]:
-        trees, values, is_used = round_
-        total = jnp.where(is_used, total + gather_leaves(values, round_leaves(trees, reader)), total)
-        return total, total if stages else None
-
-    total, history = lax.scan(add, sums, (trees, values, used))
-    return total if history is None else history
-
-
 def _round_by_round(
     trees: Tree, values: Array, keys: Array, base: Array, start: Array, stop: Array, is_categorical: np.ndarray
 ) -> Array:
@@ -95,7 +81,7 @@ def _round_by_round(
         return total + gather_leaves(leaves, round_leaves(own, reader))
 
     first, last = (jnp.clip(end, 0, len(values)).astype(jnp.int32) for end in (start, stop))
-    return lax.fori_loop(first, last, add, jnp.broadcast_to(base[:, None], (len(base), len(keys))))
+    return lax.fori_loop(first, last, add, jnp.broadcast_to(base[:, None], (len(base), keys.shape[0])))
 
 
 def add_rounds(
@@ -110,8 +96,18 @@ def add_rounds(
     on_cpu: bool = True,
 ) -> Array:
     """See the package."""
-    result = jax.ShapeDtypeStruct((len(base), len(keys)), jnp.float32)
+    if not on_cpu and nodes.fits(trees, len(is_categorical)):
+        return blocked.add_rounds(trees, values, keys, base, start, stop, is_categorical)
+    result = jax.ShapeDtypeStruct((len(base), keys.shape[0]), jnp.float32)
     ways = (functools.partial(way, is_categorical=is_categorical) for way in (cpu.add_rounds, _round_by_round))
     natively, plainly = ways
-    wanted = on_cpu and cpu.pays(values, keys)
+    wanted = on_cpu and isinstance(keys.shape[0], int) and cpu.pays(values, keys)
     return cpu_loops.choose(natively, plainly, result, trees, values, keys, base, start, stop, wanted=wanted)
+
+
+def leaf_indices(trees: Tree, keys: Array, is_categorical: np.ndarray, *, on_cpu: bool = True) -> Array:
+    """See the package."""
+    if not on_cpu and nodes.fits(trees, len(is_categorical)):
+        return blocked.leaf_indices(trees, keys, is_categorical)
+    reader = key_reader(keys, is_categorical)
+    return lax.map(lambda own: round_leaves(own, reader), trees)

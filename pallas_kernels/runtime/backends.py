@@ -25,7 +25,7 @@ _OPERATIONS = {
     "best_feature": ("best_feature",),
     "routing": ("start", "route", "locate"),
     "leaf_sums": ("leaf_sums",),
-    "forest": ("add_rounds",),
+    "forest": ("add_rounds", "leaf_indices"),
 }
 """Each package's functions. It has them all in `xla.py` and in `cuda.py`."""
 
@@ -49,6 +49,7 @@ class Backend(NamedTuple):
     locate: Callable[..., Any]
     leaf_sums: Callable[..., Any]
     add_rounds: Callable[..., Any]
+    leaf_indices: Callable[..., Any]
 
     @property
     def parallel(self) -> bool:
@@ -77,7 +78,7 @@ def load(name: str, platform: str) -> Backend:
         return with_kernels(name, lowerings.launcher(name))
     functions = dict(_functions("xla"))
     # These loop over rows, in another way on the CPU.
-    for key in ("accumulate", "search", "start", "route", "locate", "leaf_sums", "add_rounds"):
+    for key in ("accumulate", "search", "start", "route", "locate", "leaf_sums", "add_rounds", "leaf_indices"):
         functions[key] = functools.partial(functions[key], on_cpu=platform == "cpu" and name == "xla")
     return Backend(name, None, **functions)
 

@@ -82,6 +82,8 @@ def _lower(platform: str | None, context: Any, *arrays: Any, call: _Call) -> Any
     def run(*arrays: Array) -> list[Array]:
         return jax.tree.leaves(call.function(target, *call.inputs.unflatten(arrays)))
 
+    # Under `shard_map`, a type may say how it varies between devices. Neither the kernels nor the loops keep that.
+    context = context.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype, x.weak_type) for x in context.avals_in])
     return mlir.lower_fun(run, multiple_results=True)(context, *arrays)
 
 
@@ -99,9 +101,8 @@ def _batch(arrays: list[Array], axes: list[int | None], *, call: _Call) -> tuple
     else:
         own = zip(moved[call.shared :], axes[call.shared :], strict=True)
         folded = [lax.collapse(lax.broadcast(x, (size,)) if axis is None else x, 0, 2) for x, axis in own]
-        results = [
-            x.reshape(size, len(x) // size, *x.shape[1:]) for x in _call.bind(*moved[: call.shared], *folded, call=call)
-        ]
+        results = _call.bind(*moved[: call.shared], *folded, call=call)
+        results = [x.reshape(size, x.shape[0] // size, *x.shape[1:]) for x in results]
     return results, [0] * len(results)
 
 

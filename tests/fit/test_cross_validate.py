@@ -41,6 +41,18 @@ def test_a_fold_has_the_bytes_of_training_with_its_rows_at_weight_zero():
         np.testing.assert_array_equal(found.predictions[member, held_out], expected[held_out])
 
 
+@pytest.mark.slow
+def test_a_link_that_returns_a_pytree():
+    def found(link):
+        objective = hb.Objective(lambda margin, y, _: (margin - y) ** 2, link=link)
+        return hb.cross_validate(X, Y, hb.Config(objective=objective, max_leaves=4), hb.Hyper(), num_rounds=3, folds=2)
+
+    margin = found(None).predictions
+    runs.assert_same_bytes(
+        found(lambda m: {"low": -m, "up": m > 0.5}).predictions, {"low": -margin, "up": margin > 0.5}
+    )
+
+
 def test_the_best_member_has_the_best_mean_and_its_predictions_score_so():
     metrics, found = pytest.importorskip("sklearn.metrics"), result()
     means = found.curves["auc"].astype(float).mean(1)

@@ -75,6 +75,7 @@ def predict(backend, rows, features, leaves, categorical):
     values, keys = jnp.zeros((9, 1, leaves, 1)), jnp.zeros((rows, features), jnp.int32)
     is_categorical = np.arange(features) < categorical
     backend.add_rounds(trees, values, keys, jnp.zeros(1), jnp.int32(0), jnp.int32(9), is_categorical)
+    backend.leaf_indices(trees, keys, is_categorical)
 
 
 @functools.cache

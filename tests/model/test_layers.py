@@ -54,6 +54,36 @@ def test_gradients_in_leaves_match_finite_differences_and_are_zero_in_features(o
     assert by_feature.shape == X.shape and not by_feature.any() and not by_leaf[5:].any()
 
 
+def test_second_derivatives_and_a_gradient_for_each_row():
+    model, x = forest(), X[:30]
+    reached = np.zeros((30, 7, 12))
+    np.put_along_axis(reached, np.asarray(hb.leaf_index(model, x))[..., None], 1, 2)
+    reached[:, 5:] = 0
+    design = reached.reshape(30, -1)
+
+    def predict(leaves, x):
+        return hb.predict(hb.with_leaves(model, leaves.reshape(model.leaves.shape)), x)
+
+    flat = model.leaves.ravel()
+    np.testing.assert_array_equal(jax.jit(jax.vmap(jax.grad(predict), (None, 0)))(flat, x), design)
+    curvature = jax.jit(jax.hessian(lambda leaves: (predict(leaves, x) ** 2).sum() / 2))(flat)
+    np.testing.assert_array_equal(curvature, design.T @ design)
+
+
+@pytest.mark.skipif(not hasattr(jax, "shard_map"), reason="older JAX has no types for what varies between devices")
+def test_under_a_callers_shard_map():
+    model, mesh, rows = forest(), jax.sharding.Mesh(jax.devices()[:4], ("rows",)), jax.P("rows")
+
+    def score(leaves, x):
+        return hb.predict(hb.with_leaves(model, leaves), x).sum()
+
+    def on_device(leaves, x):
+        return hb.predict(model, x), jax.grad(lambda leaves: jax.lax.psum(score(leaves, x), "rows"))(leaves)
+
+    mapped = jax.shard_map(on_device, mesh=mesh, in_specs=(jax.P(), rows), out_specs=(rows, jax.P()))
+    runs.assert_same_bytes(jax.jit(mapped)(model.leaves, X), (hb.predict(model, X), jax.grad(score)(model.leaves, X)))
+
+
 def test_an_adamw_step_over_a_whole_model_moves_no_split():
     model, optimiser = forest(), lenient(optax.adamw(0.1, weight_decay=0.5))
 

@@ -10,8 +10,9 @@ import runs
 from forests import walk
 
 import hessboost_jax as hb
-from hessboost_jax._model import blocks
+from hessboost_jax._model import blocks, summation
 from hessboost_jax._objectives.links import OutputSpec
+from pallas_kernels.forest import blocked
 
 THREE = OutputSpec("regression", 3, False)
 
@@ -34,6 +35,69 @@ def test_sums_of_any_range_of_rounds(backend_name, rows, copies, categorical, op
     for ends in ((0, 7), (2, 6), (1, 2), (3, 3)):
         found = hb.predict(model, x[:rows], rounds=ends, backend=backend_name)
         np.testing.assert_array_equal(found, walk(model, x[:rows], *ends))
+
+
+@pytest.mark.parametrize("options", [{"head": THREE}, {"head": THREE, "vector": True}], ids=["trees", "vector"])
+def test_leaves_stages_stacks_and_gradients(backend_name, options):
+    check_every_walk(backend_name, 2100, options)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"head": THREE}, {"head": THREE, "vector": True}], ids=["one", "trees", "vector"]
+)
+def test_the_walk_in_blocks_of_trees(monkeypatch, options):
+    """It is the one of exports for an accelerator. On the CPU, the portable backend takes it."""
+    monkeypatch.setattr(blocked, "_MOST_TREES", 6)
+    monkeypatch.setattr(summation, "_BLOCK_CELLS", 3000)
+    check_every_walk("portable", 301, options)
+
+
+def check_every_walk(backend, rows, options):
+    x, rng = runs.table(rows, 0)[0], np.random.default_rng(0)
+    models = [forests.random_model(hb.fit_bins(x, categorical=(5,)), seed, **options) for seed in range(2)]
+    model, stack = models[0], jax.tree.map(lambda *arrays: np.stack(arrays), *models)
+    pull = rng.integers(-99, 99, model.head.shape(rows)).astype(np.float32)
+
+    @jax.jit
+    def walks(model, stack, x):
+        def score(leaves):
+            return (hb.predict(hb.with_leaves(model, leaves), x, rounds=(1, 7), backend=backend) * pull).sum()
+
+        each = jax.vmap(lambda model, start: hb.predict(model, x, rounds=(start, 5), backend=backend))
+        by_round = hb.leaf_index(model, x, backend=backend), hb.predict_stages(model, x, backend=backend)
+        return *by_round, each(stack, np.int32([0, 2])), jax.grad(score)(model.leaves)
+
+    leaf, stages, members, gradient = walks(model, stack, x)
+    np.testing.assert_array_equal(stages, [walk(model, x, 0, min(stop, 5)) for stop in range(1, 8)])
+    np.testing.assert_array_equal(members, [walk(models[0], x, 0, 5), walk(models[1], x, 2, 5)])
+    rounds, trees, size, width = model.leaves.shape
+    numbered = np.broadcast_to(np.arange(size, dtype=np.float32)[:, None], model.leaves.shape)
+    numbers = hb.with_leaves(model, numbered).replace(base=0 * model.base)
+    reached = np.stack([walk(numbers, x, k, k + 1) * (k < 5) for k in range(rounds)], 1).reshape(
+        rows, rounds, trees, -1
+    )
+    np.testing.assert_array_equal(leaf, reached[..., 0].reshape(rows, -1))
+    expected = np.zeros(model.leaves.shape)
+    for k, tree in np.ndindex(4, trees):  # Whole numbers, so every order of adding gives the same.
+        np.add.at(
+            expected[k + 1, tree], reached[:, k + 1, tree, 0].astype(int), pull.reshape(rows, trees, width)[:, tree]
+        )
+    np.testing.assert_array_equal(gradient, expected)
+
+
+def test_a_link_may_return_a_pytree():
+    def link(margin):
+        return {"mean": margin[:, 0], "rest": (margin[:, 1:], margin[:, 0] > 0)}
+
+    x = runs.table(101, 0)[0]
+    model = forests.random_model(hb.fit_bins(x), head=OutputSpec("custom", 3, False, "custom", function=link))
+    expected = link(walk(model, x, 0, 5))
+    runs.assert_same_bytes(hb.predict(model, x), expected)
+    runs.assert_same_bytes(jax.tree.map(lambda each: each[-1], hb.predict_stages(model, x)), expected)
+    grouped = jax.jit(hb.predict)(model, x[:100].reshape(4, 25, 7))
+    runs.assert_same_bytes(grouped, jax.tree.map(lambda each: each[:100].reshape(4, 25, *each.shape[1:]), expected))
+    with pytest.raises(ValueError, match="link must return arrays with the rows first"):
+        hb.predict(model.replace(head=OutputSpec("custom", 3, False, "custom", function=lambda m: (m, m.sum()))), x)
 
 
 def test_vmap_over_rows_and_models_and_empty_input():
