@@ -17,15 +17,20 @@ def static(**options: Any) -> Any:
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def pytree(cls: type[T]) -> type[T]:
-    """Makes a class a frozen dataclass and a pytree. Rebuilding one from its leaves skips `__post_init__`."""
+    """Makes a class a frozen dataclass and a pytree. Rebuilding one from its leaves skips `__post_init__`.
+
+    A method `_as_children` may stand in for reading the traced fields.
+    """
     cls = dataclasses.dataclass(frozen=True, eq=False, kw_only=True, repr="__repr__" not in vars(cls))(cls)
     fields = dataclasses.fields(cls)  # type: ignore[arg-type]
     fixed = [field.name for field in fields if field.metadata.get("static")]
     traced = [field.name for field in fields if field.name not in fixed]
     paths = [jax.tree_util.GetAttrKey(name) for name in traced]
+    as_children = getattr(cls, "_as_children", None)
 
     def flatten(value: T) -> tuple[list[Any], tuple[Any, ...]]:
-        return [getattr(value, name) for name in traced], tuple(getattr(value, name) for name in fixed)
+        children = as_children(value) if as_children else [getattr(value, name) for name in traced]
+        return children, tuple(getattr(value, name) for name in fixed)
 
     def flatten_with_paths(value: T) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         children, structure = flatten(value)

@@ -5,15 +5,17 @@
 
 import dataclasses
 import math
+import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from hessboost_jax._numerics import floats
-from hessboost_jax._numerics.pytrees import Replaceable, pytree
+from hessboost_jax._numerics.pytrees import pytree
+from hessboost_jax._programs.scalars import resident
 from hessboost_jax._typing import PyTree, Scalar
 
 if TYPE_CHECKING:
@@ -43,6 +45,7 @@ class _Range(NamedTuple):
         return f"{low} and {'finite' if self.high == math.inf else f'at most {self.high}'}"
 
 
+_TINY = float(floats.TINY)
 _SHARE = _Range(0, 1, above_low=True)
 _COUNT = _Range(0, 1 << 30, whole=True)
 RANGES = {
@@ -75,12 +78,17 @@ RANGES = {
     "max_drop": _COUNT,
 }
 
+_HAS_RUN = threading.Event()
+"""Until a computation has taken a `Hyper`, flattening one must not start JAX's backend."""
+
 
 @pytree
-class Hyper(Replaceable):
+class Hyper:
     """The settings that are traced: a new value compiles nothing, and `jax.vmap` can sweep any of them.
 
     Values known on the host are checked at once. A traced value out of range sets the state's status.
+
+    Every leaf is a float, so that `jax.grad` takes a whole `Hyper`. The fields that are counts still read as integers.
     """
 
     learning_rate: Number = 0.1
@@ -145,8 +153,17 @@ class Hyper(Replaceable):
 
     def __post_init__(self) -> None:
         for name, allowed in RANGES.items():
-            if not isinstance(value := getattr(self, name), jax.core.Tracer):
-                vars(self)[name] = _checked(name, value, allowed)
+            vars(self)[name] = _checked(name, vars(self)[name], allowed)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with the given fields changed."""
+        # From the stored values, as a traced count that is NaN would read as an integer in range.
+        return type(self)(**vars(self) | changes)
+
+    def _as_children(self) -> list[Any]:
+        """Sending each Python number to a GPU in each call would take several times as long as a small round."""
+        numbers = [vars(self)[name] for name in RANGES]
+        return [*(resident(numbers) if _HAS_RUN.is_set() else numbers), self.loss_params]
 
     def __repr__(self) -> str:
         fields = [(field.name, getattr(self, field.name), field.default) for field in dataclasses.fields(self)]  # type: ignore[arg-type]
@@ -156,28 +173,53 @@ class Hyper(Replaceable):
         return f"Hyper({', '.join(f'{name}={value!r}' for name, value in changed)})"
 
 
+class _Count:
+    """A field that is stored as a float, and read as an integer, rounded down."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._default = name, getattr(Hyper, name)
+
+    def __set__(self, hyper: Hyper, value: Any) -> None:
+        vars(hyper)[self._name] = value
+
+    def __get__(self, hyper: Hyper | None, owner: object = None) -> Any:
+        value = self._default if hyper is None else vars(hyper)[self._name]
+        if isinstance(value, jax.Array | np.ndarray | np.generic) and jnp.issubdtype(value.dtype, jnp.floating):
+            return value.astype(np.int32)
+        return int(value) if isinstance(value, float) and math.isfinite(value) else value
+
+
+for _name in (name for name, allowed in RANGES.items() if allowed.whole):
+    setattr(Hyper, _name, _Count(_name))
+
+
 def _checked(name: str, value: Any, allowed: _Range) -> Any:
-    """One Python type for every scalar of a field, so that `1`, `1.0` and `np.float32(1)` share a compiled program."""
+    """One Python type for every scalar, so that `1`, `1.0` and `np.float32(1)` share a compiled program."""
+    if isinstance(value, jax.core.Tracer):
+        return value.astype(jnp.float32) if allowed.whole else value  # type: ignore[attr-defined]
+    # A loop may make a `Hyper` for each round, so plain numbers that are clearly right skip NumPy.
+    is_plain = type(value) is int or (type(value) is float and not allowed.whole)
+    if is_plain and not 0 < abs(value) < _TINY and allowed.holds(value):
+        return float(value)
     array = np.asarray(value)
     if array.dtype.kind not in "iuf":
         hint = " To follow a schedule, pass schedule={name: function} to train or fit." if callable(value) else ""
         raise TypeError(f"{name} must be a number; got {value!r}.{hint}")
     array = array.astype(np.float64)
     # The device reads magnitudes below TINY as zero.
-    if not np.all(allowed.holds(np.where(np.abs(array) < floats.TINY, 0, array))):
+    if not np.all(allowed.holds(np.where(np.abs(array) < _TINY, 0, array))):
         raise ValueError(f"{name} must be {allowed}; got {value}.")
     if allowed.whole and np.any(array != np.floor(array)):
         raise ValueError(f"{name} must be a whole number; got {value}.")
-    if array.ndim == 0:
-        return int(array) if allowed.whole else float(array)
-    return array.astype(np.int32 if allowed.whole else np.float32)
+    return array.astype(np.float32) if array.ndim else float(array)
 
 
 def on_device(hyper: Hyper) -> tuple[Hyper, jax.Array]:
     """`hyper` with float32 and int32 scalars for fields, and whether all are in range. Counts are rounded down."""
+    _HAS_RUN.set()
     values, in_range = {}, jnp.asarray(True)
     for name, allowed in RANGES.items():
-        value = jnp.asarray(getattr(hyper, name))
+        value = jnp.asarray(vars(hyper)[name])
         if value.ndim:
             raise ValueError(
                 f"hyper.{name} has shape {value.shape}, but one run takes a scalar. For a sweep, put the call under "

@@ -9,7 +9,7 @@ import pytest
 import runs
 
 import hessboost_jax as hb
-from hessboost_jax._grower.leaf_values import leaf_totals
+from hessboost_jax._model.by_leaf import leaf_totals
 from hessboost_jax._model.model import map_rounds
 from hessboost_jax._numerics import sums
 from hessboost_jax._objectives.links import OutputSpec
@@ -169,11 +169,26 @@ def test_a_forest_moves_with_its_start():
     np.testing.assert_allclose(hb.predict(again, x), np.broadcast_to(shares, (len(y), 3)), rtol=1e-5)
 
 
-def test_leaf_totals_are_exact_over_several_blocks():
+def test_a_gradient_over_a_whole_hyper():
+    model, config, hyper, x, y, _ = trained("poisson")
+
+    def score(hyper):
+        return hb.predict(hb.refit(model, x, y, config, hyper), x, raw=True).var()
+
+    both = jax.jit(jax.value_and_grad(score))
+    slopes = both(hyper)[1]
+    above, below = (both(hyper.replace(learning_rate=hyper.learning_rate + step))[0] for step in (1e-3, -1e-3))
+    # The step's third-order term, and float32's rounding of the scores.
+    assert slopes.learning_rate == pytest.approx(float(above - below) / 2e-3, rel=5e-3)
+    assert slopes.reg_lambda < 0 and slopes.min_child_samples == 0 and slopes.subsample == 0
+
+
+def test_leaf_totals_are_exact_over_several_blocks(backend_name):
     rng, rows = np.random.default_rng(0), 2 * sums.BLOCK_ROWS + 5
-    x, leaf = rng.normal(1, 1, (rows, 1)).astype(np.float32), rng.integers(0, 2, rows, np.int32)
-    found = jax.jit(leaf_totals, static_argnums=2)(x, leaf, 3)
-    np.testing.assert_allclose(found[:, 0], np.bincount(leaf, x[:, 0], 3), rtol=2e-7)
+    x, leaf = rng.normal(1, 1, (rows, 3)).astype(np.float32), rng.integers(0, 2, rows, np.int32)
+    found = jax.jit(leaf_totals, static_argnums=(2, 3))(x.T[None], leaf[None], 3, backend_name)
+    expected = [np.bincount(leaf, column, 3) for column in x.T]
+    np.testing.assert_allclose(found[0], expected, rtol=2e-7)  # The one rounding to float32.
 
 
 def test_bad_input():

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from hessboost_jax import Config, Hyper, Objective
+from hessboost_jax import Config, Hyper, Objective, grid
 from hessboost_jax._settings.hyper import RANGES, on_device
 from pallas_kernels.runtime.backends import BACKENDS
 
@@ -122,6 +122,28 @@ def test_a_conflict_names_both_settings(settings):
 def test_a_static_setting_cannot_be_traced():
     with pytest.raises(TypeError, match="max_leaves is static"):
         jax.vmap(lambda leaves: Config(max_leaves=leaves))(np.array([7, 15]))
+
+
+def test_the_leaves_of_a_hyper_are_floats_and_its_counts_read_as_integers():
+    for hyper in (Hyper(max_drop=7), grid(Hyper(), max_drop=[7, 7]), jax.jit(lambda n: Hyper(max_drop=n))(7)):
+        assert {np.asarray(leaf).dtype.kind for leaf in jax.tree.leaves(hyper)} == {"f"}
+        assert np.asarray(hyper.max_drop).dtype.kind == "i" and np.all(hyper.max_drop == 7)
+    assert type(Hyper().max_drop) is int
+    axes = jax.tree.map(lambda _: 0, Hyper())
+    assert jax.vmap(lambda hyper: hyper.max_drop, (axes,))(grid(Hyper(), max_drop=[1, 2])).tolist() == [1, 2]
+    assert not jax.jit(lambda n: on_device(Hyper(max_drop=n).replace(reg_alpha=1))[1])(np.nan)
+
+
+def test_a_jitted_function_is_sent_no_number_twice():
+    read = jax.jit(lambda hyper: on_device(hyper)[0].learning_rate)
+    read(Hyper())
+    with jax.transfer_guard_host_to_device("disallow"):
+        read(Hyper(learning_rate=0.25))
+    with jax.transfer_guard_host_to_device("disallow_explicit"):
+        found = read(Hyper(learning_rate=0.25))
+    assert found == 0.25
+    jax.jit(lambda hyper: jax.tree.map(jax.numpy.negative, hyper), donate_argnums=0)(Hyper(learning_rate=0.25))
+    assert read(Hyper(learning_rate=0.25)) == 0.25
 
 
 def test_every_field_of_hyper_is_checked():
