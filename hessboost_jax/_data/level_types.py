@@ -67,12 +67,12 @@ def _refuse_float16(name: str, known: np.ndarray, new: np.ndarray) -> None:
                 )
 
 
-def refuse_mixed_types(name: str, ours: Sequence[Any], theirs: Sequence[Any]) -> None:
-    """Raises if a model's labels and those of new bins spell one level in two types."""
+def refuse_mixed_types(name: str, ours: Sequence[Any], theirs: Sequence[Any], sides: str) -> None:
+    """Raises if the labels of two `sides`, such as a model and new bins, spell one level in two types."""
     if not any(isinstance(label, str) for label in (*ours[:1], *theirs[:1])):
         values = np.array(theirs, np.float64)
         for value in values[match_levels(name, ours, values) != values][:1]:
             raise TypeError(
-                f"{name} has the level {value} as float32 in one of the model and the data, and as float64 in the "
-                "other. Give fit_bins the type that the model was trained on."
+                f"{name} has the level {value} as float32 in one of {sides}, and as float64 in the other. "
+                "Train on the column in one type."
             )

@@ -1,16 +1,16 @@
 """Warm start with other bins: one key space that holds the model's splits and every split of the bins."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._data import level_types, wide
 from hessboost_jax._data.bins import Bins
-from hessboost_jax._data.frames import label_positions, number_labels, title
-from hessboost_jax._data.schema import Schema, level_numbers, narrow, to_pairs
+from hessboost_jax._data.schema import Schema, level_numbers
+from hessboost_jax._model.key_space import Keys, unite_keys
 from hessboost_jax._model.model import Model, check_single
 from hessboost_jax._numerics import keys
 from hessboost_jax._numerics.pytrees import is_traced, pytree
@@ -52,9 +52,8 @@ def adopt(model: Model, bins: Bins) -> tuple[Model, Lookup]:
         return model, look_up(edges, None, None)
     united = _unite_levels(model.levels, levels)
     if united is not model.levels:
-        slots = np.zeros(model.num_features, np.int32)
-        slots[list(model.schema.categorical)] = np.arange(len(united))
-        categories = _move_bits(model.trees.categories, model.trees.feature, slots, model.levels, united)
+        slots = level_slots(model.schema)
+        categories = move_bits(model.trees.categories, model.trees.feature, slots, model.levels, united)
         model = model.replace(trees=model.trees.replace(categories=categories), levels=united)
     return model, look_up(edges, levels, united)
 
@@ -88,86 +87,18 @@ def _refuse_other_columns(ours: Schema, theirs: Schema) -> None:
 
 def _unite_tables(model: Model, bins: Bins) -> tuple[Model, Array, Array | None]:
     """The model, and the bins' edges and levels, with keys in the union of both sides' tables."""
-    trees, ours, theirs = model.trees, model.schema, bins.schema
-    if is_traced(trees, model.levels, bins):
+    if is_traced(model.trees, model.levels, bins):
         raise TypeError(
             "The model and the data have different wide columns or named levels, which only the host can unite. Call "
             "init outside jit and vmap, or close over the model and the data."
         )
-    features, thresholds, edges = np.asarray(trees.feature), np.array(trees.threshold), np.array(bins.edges)
-    in_use = np.arange(features.shape[-1]) < np.asarray(trees.num_leaves)[..., None] - 1
-    old_levels, new_levels = (np.array([] if levels is None else levels) for levels in (model.levels, bins.levels))
-    tables, labels = {}, {}
-    for feature in sorted({*ours.labels, *theirs.labels}):
-        row = ours.categorical.index(feature)
-        labels[feature] = _unite_labels(feature, (ours, theirs), (old_levels[row], new_levels[row]))
-    for feature in sorted({*ours.tables, *theirs.tables} - labels.keys()):
-        sides = ours.tables.get(feature), theirs.tables.get(feature)
-        if feature in ours.categorical:
-            row = ours.categorical.index(feature)
-            _refuse_blurred(feature, sides, (old_levels[row], new_levels[row]), ours.missing)
-            tables[feature], (old_levels[row], new_levels[row]) = wide.unite(
-                sides, (old_levels[row], new_levels[row]), categorical=True
-            )
-        else:
-            splits = in_use & (features == feature)
-            _refuse_blurred(feature, sides, None, ours.missing)
-            tables[feature], (thresholds[splits], edges[feature]) = wide.unite(
-                sides, (thresholds[splits], edges[feature]), categorical=False
-            )
-    lenient = tuple(feature for feature in ours.lenient if feature not in theirs.tables)
-    model = model.replace(
-        trees=trees.replace(threshold=to_device(thresholds)),
-        levels=to_device(old_levels) if ours.categorical else None,
-        schema=dataclasses.replace(ours, tables=tables, labels=labels, lenient=lenient),
+    columns = np.indices(bins.edges.shape)[0]
+    ours, theirs = (
+        Keys.of_model("the model", model),
+        Keys.copied("the data", bins.schema, columns, bins.edges, bins.levels),
     )
-    return model, to_device(edges), to_device(new_levels) if ours.categorical else None
-
-
-def _unite_labels(
-    feature: int, schemas: tuple[Schema, Schema], levels: tuple[np.ndarray, np.ndarray]
-) -> tuple[Any, ...]:
-    """The labels of both sides. Each side's `levels` become their keys, in place. A side without labels has numbers."""
-    used = []
-    for schema, row in zip(schemas, levels, strict=True):
-        own = row[row != keys.BEYOND]
-        if feature in schema.labels:
-            used.append(tuple(schema.labels[feature][key] for key in own))
-        elif feature in schema.tables:
-            used.append(tuple(int(pair.real) + int(pair.imag) for pair in to_pairs(schema.tables[feature])[own]))
-        else:
-            used.append(number_labels(keys.from_keys(own)))
-    union = {*schemas[0].labels.get(feature, ()), *used[0], *used[1]}
-    if len({isinstance(label, str) for label in union}) > 1:
-        raise TypeError(
-            f"{title(schemas[0].names, feature)} holds text in one of the model and the data, and numbers in the other."
-        )
-    level_types.refuse_mixed_types(title(schemas[0].names, feature), *used)
-    labels = tuple(sorted(union))
-    for row, own_labels in zip(levels, used, strict=True):
-        row[: len(own_labels)] = label_positions(labels, own_labels)
-    return labels
-
-
-def _refuse_blurred(
-    feature: int, tables: tuple[np.ndarray | None, ...], levels: tuple[np.ndarray, ...] | None, missing: float | None
-) -> None:
-    """Raises if the wide side tells apart what the other side matches as one level, or as the missing value."""
-    for side, table in enumerate(tables):
-        if table is None or tables[1 - side] is not None:
-            continue
-        pairs = to_pairs(table)
-        rounded = narrow(pairs.real)
-        blurred = np.zeros(len(table), bool) if missing is None else rounded == narrow(np.array(missing, np.float64))
-        if levels is not None:
-            blurred |= np.isin(keys.to_keys(rounded), levels[1 - side]) & (pairs != rounded)
-        if blurred.any():
-            names = ("model", "data")
-            raise ValueError(
-                f"Column {feature} is wide in the {names[side]}, which tells apart values near "
-                f"{rounded[blurred][0]}; the {names[1 - side]} reads them all as one level or as missing. Pass the "
-                "column in the type that the model was trained on, or train a new model."
-            )
+    model = ours.put_into(model, unite_keys([ours, theirs]))
+    return model, to_device(theirs.thresholds), None if bins.levels is None else to_device(theirs.levels)
 
 
 def _unite_levels(old: Array, new: Array) -> Array:
@@ -178,19 +109,31 @@ def _unite_levels(old: Array, new: Array) -> Array:
     """
     if old is new:
         return old
-    if is_traced(old, new):
-        # A union of fixed shape: sort, turn repeats into padding, and sort the padding to the end.
-        both = jnp.sort(jnp.concatenate([old, jnp.full((len(old), 1), keys.BEYOND), new], 1))
-        both = jnp.sort(
-            jnp.concatenate([both[:, :1], jnp.where(both[:, 1:] == both[:, :-1], keys.BEYOND, both[:, 1:])], 1)
-        )
-        width = old.shape[1]
+    both, width = union_of_levels([old, new]), old.shape[1]
+    if is_traced(both):
         return both if new.shape[1] > width else jnp.where((both[:, width] == keys.BEYOND).all(), both[:, :width], old)
-    rows = [np.setdiff1d(row, keys.BEYOND) for row in np.concatenate([old, new], 1)]
+    return old if np.array_equal(both, old) else to_device(both)
+
+
+def union_of_levels(levels: Sequence[Any]) -> Any:
+    """Each feature's levels in any of these arrays. If traced, it has room for all of them to differ."""
+    if is_traced(levels):
+        # A union of fixed shape: sort, turn repeats into padding, and sort the padding to the end.
+        spare = jnp.full((len(levels[0]), len(levels) - 1), keys.BEYOND)
+        every = jnp.sort(jnp.concatenate([*levels, spare], 1))
+        distinct = jnp.where(every[:, 1:] == every[:, :-1], keys.BEYOND, every[:, 1:])
+        return jnp.sort(jnp.concatenate([every[:, :1], distinct], 1))
+    rows = [np.setdiff1d(row, keys.BEYOND) for row in np.concatenate(levels, 1)]
     # With bit 0 for unseen levels, the width fills whole 32-bit words.
-    width = max(old.shape[1], *(len(row) | 31 for row in rows))
-    united = np.stack([np.pad(row, (0, width - len(row)), constant_values=keys.BEYOND) for row in rows])
-    return old if np.array_equal(united, old) else to_device(united)
+    width = max(levels[0].shape[1], *(len(row) | 31 for row in rows))
+    return np.stack([np.pad(row, (0, width - len(row)), constant_values=keys.BEYOND) for row in rows])
+
+
+def level_slots(schema: Schema) -> np.ndarray:
+    """int32[features]: each categorical feature's row in `Model.levels`; 0 for a numeric one."""
+    slots = np.zeros(schema.num_features, np.int32)
+    slots[list(schema.categorical)] = np.arange(len(schema.categorical))
+    return slots
 
 
 def lacks_levels(lookup: Lookup, bins: Bins) -> Array | bool:
@@ -213,7 +156,7 @@ def _numbers(levels: Array, within: Array) -> Array:
 
 
 @program()
-def _move_bits(categories: Array, feature: Array, slots: Array, old: Array, united: Array) -> Array:
+def move_bits(categories: Array, feature: Array, slots: Array, old: Array, united: Array) -> Array:
     """Bit sets over the `united` levels. A level that `old` lacks takes bit 0, and padding is clear."""
     sources = _numbers(united, old).reshape(len(united), -1, 32)
     real = real_levels(united).reshape(sources.shape)
