@@ -23,9 +23,12 @@ from hessboost_jax._formats.exchange.xgboost_reader import from_xgboost
 from hessboost_jax._formats.exchange.xgboost_writer import to_xgboost
 from hessboost_jax._formats.model_file import load, save
 from hessboost_jax._formats.params import from_params
+from hessboost_jax._model.combine import combine
 from hessboost_jax._model.importance import feature_importance
 from hessboost_jax._model.model import Model, leaves, trim, with_leaves
 from hessboost_jax._model.predict import encode, leaf_index, predict, predict_stages
+from hessboost_jax._model.slicing import slice_rounds
+from hessboost_jax._model.stack import stack
 from hessboost_jax._objectives.metrics import Metric
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.grid import grid
@@ -51,6 +54,7 @@ __all__ = [
     "Objective",
     "State",
     "check",
+    "combine",
     "cross_validate",
     "dataset",
     "encode",
@@ -77,6 +81,8 @@ __all__ = [
     "save_encoding",
     "shap_values",
     "shard",
+    "slice_rounds",
+    "stack",
     "to_lightgbm",
     "to_xgboost",
     "train",

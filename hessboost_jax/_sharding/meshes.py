@@ -15,6 +15,12 @@ def explicit_axes(mesh: Any) -> Names:
     return tuple(getattr(mesh, "explicit_axes", ()))
 
 
+def repeated(array: Any) -> Any:
+    """A tracer in full on each device along explicit axes, where JAX will not index a divided one."""
+    mesh = getattr(getattr(array.aval, "sharding", None), "mesh", None) if isinstance(array, jax.core.Tracer) else None
+    return jax.sharding.reshard(array, NamedSharding(mesh, EVERYWHERE)) if mesh and explicit_axes(mesh) else array
+
+
 def _names(entry: Any) -> Names:
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
