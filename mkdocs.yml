@@ -14,6 +14,7 @@ nav:
       - sweeps.md
       - losses.md
       - layers.md
+      - soft-splits.md
       - ensembles.md
   - Other tools:
       - from-lightgbm-and-xgboost.md

@@ -28,6 +28,7 @@ from hessboost_jax._model.importance import feature_importance
 from hessboost_jax._model.model import Model, leaves, trim, with_leaves
 from hessboost_jax._model.predict import encode, leaf_index, predict, predict_stages
 from hessboost_jax._model.slicing import slice_rounds
+from hessboost_jax._model.soft import soft_predict
 from hessboost_jax._model.stack import stack
 from hessboost_jax._objectives.metrics import Metric
 from hessboost_jax._settings.config import Config
@@ -82,6 +83,7 @@ __all__ = [
     "shap_values",
     "shard",
     "slice_rounds",
+    "soft_predict",
     "stack",
     "to_lightgbm",
     "to_xgboost",
