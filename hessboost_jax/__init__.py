@@ -16,6 +16,7 @@ from hessboost_jax._fit.cross_validate import cross_validate
 from hessboost_jax._fit.cv_result import CrossValidation
 from hessboost_jax._fit.fit import fit
 from hessboost_jax._fit.interrupt import Interrupted
+from hessboost_jax._formats import exported as _exported
 from hessboost_jax._formats.encoding import save_encoding
 from hessboost_jax._formats.exchange.lightgbm_reader import from_lightgbm
 from hessboost_jax._formats.exchange.lightgbm_writer import to_lightgbm
@@ -39,6 +40,7 @@ from hessboost_jax._sharding.bins import fit_joint_bins
 from hessboost_jax._sharding.sharded import shard
 
 _moved.register()
+_exported.register()
 
 __version__ = "0.1.0"
 __all__ = [

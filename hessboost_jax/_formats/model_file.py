@@ -61,7 +61,9 @@ def save(model: Model, path: PathLike) -> None:
         validate(model)
     except ValueError as error:
         raise ValueError(f"Cannot save this model, as it would not load: {error}") from None
-    files.write_atomically(target, container.pack(VERSION, _fields(model), _arrays(model)))
+    files.write_atomically(
+        target, container.pack(VERSION, header_fields(model.schema, model.head, model.averaged), _arrays(model))
+    )
 
 
 def load(path: PathLike, *, link: Callable[[Array], Array] | None = None) -> Model:
@@ -97,8 +99,9 @@ def load(path: PathLike, *, link: Callable[[Array], Array] | None = None) -> Mod
     return jax.tree.map(jnp.asarray, model)
 
 
-def _fields(model: Model) -> dict[str, Any]:
-    schema, missing = model.schema, model.schema.missing
+def header_fields(schema: Schema, head: OutputSpec, averaged: bool) -> dict[str, Any]:
+    """A model's static fields as JSON, but for the tables."""
+    missing = schema.missing
     if missing is not None and math.isinf(missing):
         missing = str(missing)  # type: ignore[assignment]
     values = (schema.num_features, schema.categorical, missing, sorted(schema.tables))
@@ -106,15 +109,20 @@ def _fields(model: Model) -> dict[str, Any]:
     optional = {name: value for name, value in zip(_FRAME_FIELDS, others, strict=True) if value}
     return {
         "schema": dict(zip(_SCHEMA_FIELDS, values, strict=True)) | optional,
-        "head": {name: getattr(model.head, name) for name in _HEAD_FIELDS},
-        "averaged": model.averaged,
+        "head": {name: getattr(head, name) for name in _HEAD_FIELDS},
+        "averaged": averaged,
     }
+
+
+def table_arrays(schema: Schema) -> dict[str, np.ndarray]:
+    """The wide columns' tables, by their names in a file."""
+    return {f"table.{feature}": table for feature, table in sorted(schema.tables.items())}
 
 
 def _arrays(model: Model) -> dict[str, np.ndarray]:
     arrays = {name: getattr(model, name) for name in _MODEL_ARRAYS}
     arrays |= {name: getattr(model.trees, name) for name in _TREE_ARRAYS}
-    arrays |= {f"table.{feature}": table for feature, table in sorted(model.schema.tables.items())}
+    arrays |= table_arrays(model.schema)
     return {name: np.asarray(array) for name, array in arrays.items() if array is not None}
 
 
@@ -130,6 +138,21 @@ def _by_column(name: str, pairs: Any, kind: type) -> dict[int, Any]:
 
 def _model(fields: dict[str, Any], arrays: dict[str, Any]) -> Model:
     """A model of NumPy arrays, not yet validated."""
+    arrays = {"levels": None, "categories": None} | arrays
+    schema, head, averaged = read_static(fields, arrays, (*_MODEL_ARRAYS, *_TREE_ARRAYS))
+    return Model(
+        **{name: arrays[name] for name in _MODEL_ARRAYS},
+        trees=Trees(**{name: arrays[name] for name in _TREE_ARRAYS}),
+        schema=schema,
+        head=head,
+        averaged=averaged,
+    )
+
+
+def read_static(
+    fields: dict[str, Any], arrays: dict[str, Any], others: tuple[str, ...] = ()
+) -> tuple[Schema, OutputSpec, bool]:
+    """The reverse of `header_fields` and `table_arrays`. `others` names the arrays that are no tables."""
     schema, head, averaged = container.entries("the header", fields, ("schema", "head", "averaged"))
     if isinstance(schema, dict):
         schema = {"names": None, "labels": [], "times": [], "rules": None, "lenient": []} | schema
@@ -142,13 +165,10 @@ def _model(fields: dict[str, Any], arrays: dict[str, Any]) -> Model:
     for name, value in (("categorical", categorical), ("wide", wide), ("lenient", lenient), ("quantiles", quantiles)):
         if not isinstance(value, list) or not all(type(item) in (int, float) for item in value):
             raise ValueError(f"{name} is not a list of numbers.")
-    arrays = {"levels": None, "categories": None} | arrays
     tables = {feature: f"table.{feature}" for feature in wide}
-    container.entries("the list of arrays", arrays, (*_MODEL_ARRAYS, *_TREE_ARRAYS, *tables.values()))
-    return Model(
-        **{name: arrays[name] for name in _MODEL_ARRAYS},
-        trees=Trees(**{name: arrays[name] for name in _TREE_ARRAYS}),
-        schema=Schema(
+    container.entries("the list of arrays", arrays, (*others, *tables.values()))
+    return (
+        Schema(
             features,
             tuple(categorical),
             float(missing) if missing in ("inf", "-inf") else missing,
@@ -159,8 +179,6 @@ def _model(fields: dict[str, Any], arrays: dict[str, Any]) -> Model:
             rules,
             tuple(lenient),
         ),
-        head=OutputSpec(
-            objective=objective, outputs=outputs, flat=flat, link=link, slope=slope, quantiles=tuple(quantiles)
-        ),
-        averaged=averaged,
+        OutputSpec(objective=objective, outputs=outputs, flat=flat, link=link, slope=slope, quantiles=tuple(quantiles)),
+        averaged,
     )

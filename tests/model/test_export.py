@@ -1,6 +1,8 @@
 """Serialised predictors."""
 
+import dataclasses
 import functools
+import os
 import subprocess
 import sys
 
@@ -8,6 +10,7 @@ import forests
 import jax
 import jax.numpy as jnp
 import numpy as np
+import paths
 import pytest
 import runs
 from jax import export
@@ -30,6 +33,16 @@ with open("predictor", "rb") as file:
     predictor = export.deserialize(bytearray(file.read()))
 x = np.load("x.npy")
 np.savez("results.npz", one=predictor.call(x[:1]), many=predictor.call(x))
+"""
+MODEL_LOADER = """
+import numpy as np
+from jax import export
+
+import hessboost_jax as hb
+
+with open("predictor", "rb") as file:
+    predictor = export.deserialize(bytearray(file.read()))
+np.save("results.npy", predictor.call(hb.load("model.hb"), np.load("x.npy")))
 """
 
 
@@ -76,3 +89,38 @@ def test_encoded_wide_columns_pass_through():
     found = predictor.call(hb.encode(model, x))
     assert len(np.unique(found)) > 10
     runs.assert_same_bytes(found, hb.predict(model, x))
+
+
+def test_an_export_that_takes_the_model_serves_another_model_in_another_process(tmp_path):
+    model = hb.load(paths.FIXTURES / "model-v1.hb")
+    other, x = hb.with_leaves(model, -np.asarray(model.leaves)), hb.encode(model, np.arange(40).reshape(10, 4) % 5)
+    assert model.schema.tables and model.levels is not None
+    exported = export.export(jax.jit(hb.predict), platforms=["cpu", "cuda"])(model, x)
+    (tmp_path / "predictor").write_bytes(exported.serialize())
+    hb.save(other, tmp_path / "model.hb")
+    np.save(tmp_path / "x.npy", x)
+    environment = os.environ | {"PYTHONPATH": str(paths.ROOT)}
+    subprocess.run([sys.executable, "-c", MODEL_LOADER], cwd=tmp_path, env=environment, check=True, timeout=300)
+    runs.assert_same_bytes(np.load(tmp_path / "results.npy"), hb.predict(other, x))
+
+
+def test_an_export_that_takes_the_model_knows_its_columns_and_link(tmp_path):
+    model = forest(head=OutputSpec("custom", link="custom", function=jnp.negative), averaged=True)
+    model = model.replace(schema=dataclasses.replace(model.schema, names=tuple("abcdefé")))
+    predictor = export.deserialize(export.export(jax.jit(hb.predict))(model, X[:9]).serialize())
+    # The link is in the export, so it takes the model as a file holds it: without.
+    hb.save(model, tmp_path / "model.hb")
+    loaded = hb.load(tmp_path / "model.hb")
+    runs.assert_same_bytes(predictor.call(loaded, X[:9]), hb.predict(model, X[:9]))
+    renamed = loaded.replace(schema=dataclasses.replace(model.schema, names=tuple("bacdefé")))
+    for other in (renamed, loaded.replace(averaged=False)):
+        with pytest.raises(ValueError, match="same pytree structure"):
+            predictor.call(other, X[:9])
+
+
+@pytest.mark.slow
+def test_soft_predictions_export_for_any_number_of_rows():
+    model = forest()
+    predictor = export.deserialize(serialised(lambda x: hb.soft_predict(model, x, 0.3), "rows, 7"))
+    # Float32 sums in other blocks.
+    np.testing.assert_allclose(predictor.call(X[:64]), hb.soft_predict(model, X[:64], 0.3), atol=1e-5)
