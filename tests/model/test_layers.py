@@ -170,18 +170,20 @@ def test_a_field_of_an_equinox_module():
     forests.assert_same(hb.with_leaves(moved.trees, forest().leaves), forest())
 
 
-def test_a_field_of_a_flax_nnx_module():
+def test_a_field_of_a_flax_nnx_module_that_orbax_restores_into_an_abstract_template(tmp_path):
     # Flax reads JAX's internals, so it can fail to import for a while after a release of JAX.
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    ocp = pytest.importorskip("orbax.checkpoint")
 
     class Hybrid(nnx.Module):
         def __init__(self, model):
-            self.trees, self.leaves = nnx.data(model), nnx.Param(hb.leaves(model))
+            self.trees, self.leaves = nnx.Variable(model), nnx.Param(hb.leaves(model))
             self.embed = nnx.Embed(7 * 12, 1, rngs=nnx.Rngs(0))
 
         def __call__(self, x):
-            embedded = self.embed(hb.leaf_index(self.trees, x) + 12 * jnp.arange(7)[None]).sum((-1, -2))
-            return hb.predict(hb.with_leaves(self.trees, self.leaves[...]), x) + embedded
+            model = hb.with_leaves(self.trees.get_value(), self.leaves[...])
+            embedded = self.embed(hb.leaf_index(model, x) + 12 * jnp.arange(7)[None]).sum((-1, -2))
+            return hb.predict(model, x) + embedded
 
     @nnx.jit
     def step(module, optimiser):
@@ -193,4 +195,14 @@ def test_a_field_of_a_flax_nnx_module():
     optimiser = nnx.Optimizer(module, lenient(optax.adamw(0.01)), wrt=nnx.Param)
     assert step(module, optimiser) > step(module, optimiser)
     assert np.any(module.leaves[...] != forest().leaves)
-    forests.assert_same(module.trees, forest())
+    forests.assert_same(module.trees.get_value(), forest())
+
+    # Another seed, so that the splits can only come from the checkpoint.
+    other = forest(seed=1)
+    graph, template = nnx.split(nnx.eval_shape(lambda: Hybrid(other)))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "step", nnx.state(module))
+        checkpointer.wait_until_finished()
+        restored = nnx.merge(graph, checkpointer.restore(tmp_path / "step", template))
+    forests.assert_same(nnx.state(restored), nnx.state(module))
+    forests.assert_same(restored.trees.get_value(), forest())
