@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from hessboost_jax._data.bins import Bins
-from hessboost_jax._data.inputs import bare_rows, prepare
+from hessboost_jax._data.inputs import bare_rows, prepare, stays_sparse
 from hessboost_jax._data.schema import device_keys, level_numbers
 from hessboost_jax._numerics import hashing, keys
 from hessboost_jax._numerics.pytrees import is_traced
@@ -34,7 +34,8 @@ def bin_rows(bins: Bins, x: Any, rows: int) -> tuple[Array, Array]:
 
 def _bin_host_rows(bins: Bins, bare: Bins, x: Any, rows: int) -> Array:
     """Sends the rows a block at a time, so that neither the host nor the device ever holds them all as floats."""
-    size = min(rows, max(1, _HOST_BLOCK_CELLS // bins.schema.num_features))
+    cells = _BLOCK_CELLS if stays_sparse(bins.schema, x) else _HOST_BLOCK_CELLS
+    size = min(rows, max(1, cells // bins.schema.num_features))
 
     def bin_block(first: int) -> Array:
         return jax.block_until_ready(_bin_block(bare, bare_rows(bins.schema, x[first : first + size], size)))

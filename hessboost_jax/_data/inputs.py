@@ -138,8 +138,15 @@ def prepare(schema: Schema, x: Any) -> Any:
     return result
 
 
-def bare_rows(schema: Schema, x: Any, rows: int) -> np.ndarray:
+def stays_sparse(schema: Schema, x: Any) -> bool:
+    """Whether only the stored values of `x` go to an accelerator."""
+    return isinstance(x, Sparse) and x.is_thin and not schema.needs_encoding and jax.default_backend() != "cpu"
+
+
+def bare_rows(schema: Schema, x: Any, rows: int) -> np.ndarray | jax.Array:
     """Checked host features as `schema.bare` reads them, float32 or int32 keys, with missing rows up to `rows`."""
+    if stays_sparse(schema, x):
+        return x.on_device(rows)
     x = prepare(schema, x)
     x, missing = (x[:, :-1].view(np.int32), keys.MISSING) if schema.needs_encoding else (x, np.float32("nan"))
     return x if len(x) == rows else np.concatenate([x, np.full((rows - len(x), x.shape[1]), missing)])

@@ -5,9 +5,17 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
-from hessboost_jax._data.schema import numeric_array
+from hessboost_jax._data.schema import narrow, numeric_array
+from hessboost_jax._programs.program import program
+from pallas_kernels.runtime.metal import set_at
+
+_CELLS_PER_VALUE = 32
+"""Padded and with their places, a denser block's stored values could take more bytes than its cells."""
+_FEWEST_VALUES = 1 << 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +39,20 @@ class Sparse:
     def __getitem__(self, rows: slice) -> "Sparse":
         return Sparse(self.matrix[rows])
 
+    @property
+    def is_thin(self) -> bool:
+        """Whether the stored values are quicker to send to a device than the cells."""
+        return _CELLS_PER_VALUE * max(self.matrix.nnz, _FEWEST_VALUES) <= self.shape[0] * self.shape[1]
+
+    def on_device(self, rows: int) -> Array:
+        """float32[rows, features], made dense on the device. The rows after the last are missing."""
+        (own, features), matrix = self.shape, self.matrix
+        places = np.repeat(np.arange(own, dtype=np.int32) * features, np.diff(matrix.indptr)) + matrix.indices
+        # Up to a power of four, so that most blocks share a program. The spare places are out of bounds.
+        spare = (0, 4 ** -(-(max(matrix.nnz, _FEWEST_VALUES) - 1).bit_length() // 2) - matrix.nnz)
+        places = np.pad(places.astype(np.int32), spare, constant_values=rows * features)
+        return _dense(places, np.pad(narrow(matrix.data), spare), np.int32(own), (rows, features))
+
     def sample(self, picked: Any, counts: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each column's stored values in the `picked` rows with their `counts`, and one 0 that counts for the rest."""
         matrix, total = self.matrix[picked].tocsc(), counts.sum()
@@ -40,6 +62,12 @@ class Sparse:
                 np.append(matrix.data[first:stop], np.zeros(1, self.dtype)),
                 np.append(stored, np.int32(total - stored.sum())),
             )
+
+
+@program(static=(3,))
+def _dense(places: Array, values: Array, rows: Array, shape: tuple[int, int]) -> Array:
+    blank = jnp.where(lax.broadcasted_iota(jnp.int32, shape, 0) < rows, np.float32(0), np.float32("nan"))
+    return set_at(blank.ravel(), values, places).reshape(shape)
 
 
 def is_sparse(value: Any) -> bool:

@@ -100,12 +100,12 @@ def predict(
     check_single(model)
     chosen, raw = checks.choice("backend", backend, BACKENDS), checks.flag("raw", raw)
     x, ends = check_features(model.schema, X), _range(model, rounds)
-    offset = _offset(model, x, offset)
+    offset = read_offset(model, x, offset)
 
     def of_block(model: Model, x: Any, offset: Any) -> Array:
         return where_rows_lie(_predict, model, x, ends, offset, static=(raw, False, chosen))
 
-    return in_blocks(model, of_block, x, Work(pads=_treats_rows_alone(model, raw)), offset, ends)
+    return in_blocks(model, of_block, x, Work(pads=treats_rows_alone(model, raw)), offset, ends)
 
 
 def predict_stages(
@@ -129,12 +129,12 @@ def predict_stages(
     check_single(model)
     chosen, raw = checks.choice("backend", backend, BACKENDS), checks.flag("raw", raw)
     x = check_features(model.schema, X)
-    offset = _offset(model, x, offset)
+    offset = read_offset(model, x, offset)
 
     def of_block(model: Model, x: Any, offset: Any) -> Array:
         return where_rows_lie(_predict, model, x, None, offset, static=(raw, True, chosen), dimension=1)
 
-    return in_blocks(model, of_block, x, Work(1, 0, _ALL_ROUNDS_COST, _treats_rows_alone(model, raw)), offset)
+    return in_blocks(model, of_block, x, Work(1, 0, _ALL_ROUNDS_COST, treats_rows_alone(model, raw)), offset)
 
 
 def leaf_index(model: Model, X: Features, *, backend: BackendName = "auto") -> Array:
@@ -156,7 +156,7 @@ def leaf_index(model: Model, X: Features, *, backend: BackendName = "auto") -> A
     return in_blocks(model, of_block, x, Work(0, 1, _ALL_ROUNDS_COST))
 
 
-def _treats_rows_alone(model: Model, raw: bool) -> bool:
+def treats_rows_alone(model: Model, raw: bool) -> bool:
     """A user's link sees all the rows of a call, and may mix them."""
     return raw or model.head.link != "custom"
 
@@ -176,7 +176,8 @@ def _range(model: Model, rounds: Any) -> tuple[Any, Any] | None:
     return start, stop
 
 
-def _offset(model: Model, x: Any, offset: Any) -> Any:
+def read_offset(model: Model, x: Any, offset: Any) -> Any:
+    """The caller's offset, checked, in a shape that broadcasts against the margins of `x`."""
     if offset is None:
         return None
     offset, batch = narrow(numeric_array("offset", row_arrays.from_frame("offset", offset))), x.shape[:-1]

@@ -15,7 +15,7 @@ from hessboost_jax._data.schema import Schema, device_keys, floor_keys, narrow, 
 from hessboost_jax._model import soft_walk, traversal
 from hessboost_jax._model.blocks import Work, in_blocks
 from hessboost_jax._model.model import Model, check_single
-from hessboost_jax._model.predict import _offset, predict
+from hessboost_jax._model.predict import predict, read_offset, treats_rows_alone
 from hessboost_jax._numerics import floats, keys
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._programs.program import is_tracing, program, to_device
@@ -64,7 +64,7 @@ def soft_predict(
     raw, straight_through = checks.flag("raw", raw), checks.flag("straight_through", straight_through)
     x = check_features(model.schema, X)
     smooth = _without_lenient_tables(model, x)
-    temperature, shift = _temperatures(smooth.schema, temperature), _offset(model, x, offset)
+    temperature, shift = _temperatures(smooth.schema, temperature), read_offset(model, x, offset)
     blocks = soft_walk.CPU_BLOCKS if jax.default_backend() == "cpu" else soft_walk.DEVICE_BLOCKS
 
     def of_block(model: Model, x: Any, offset: Any) -> Array:
@@ -73,7 +73,7 @@ def soft_predict(
         return where_rows_lie(_soft_predict, model, x, by_feature, offset, static=(raw, blocks))
 
     def soft() -> Array:
-        work = Work(cost=_COST, pads=raw or model.head.link != "custom")
+        work = Work(cost=_COST, pads=treats_rows_alone(model, raw))
         return in_blocks(smooth, of_block, x, work, shift, temperature)
 
     if not straight_through:

@@ -3,6 +3,7 @@
 import sys
 import tracemalloc
 
+import jax
 import numpy as np
 import pytest
 from forests import assert_same, random_model
@@ -45,6 +46,23 @@ def test_other_types_and_wide_columns(dtype):
     bins = hb.fit_bins(sparse.csr_array(x))
     assert len(bins.schema.tables) == 2 * (dtype is np.int64)
     assert_same((bins, hb.encode(bins, sparse.csr_array(x))), (hb.fit_bins(x), hb.encode(bins, x)))
+
+
+@pytest.mark.parametrize("dtype", [np.float64, bool])
+def test_only_the_stored_values_go_to_an_accelerator(monkeypatch, dtype):
+    x = np.where(np.random.default_rng(0).random(X.shape) < 0.1, X, 0).astype(dtype)
+    bins = hb.fit_bins(x)
+
+    def results(x):
+        return hb.dataset(bins, x, Y), hb.predict(random_model(bins), x)
+
+    expected, matrix = results(x), sparse.csr_array(x)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(sparse.csr_array, "toarray", None)
+    monkeypatch.setattr("hessboost_jax._data.sparse._FEWEST_VALUES", 4)
+    monkeypatch.setattr("hessboost_jax._data.sparse._CELLS_PER_VALUE", 8)
+    monkeypatch.setattr("hessboost_jax._data.binning._BLOCK_CELLS", 70 * 80)
+    assert_same(results(matrix), expected)
 
 
 def test_every_call_in_blocks(monkeypatch, tmp_path):
