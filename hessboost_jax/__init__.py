@@ -1,11 +1,14 @@
 """Gradient-boosted trees as pure JAX functions, with the same bits on every device."""
 
 from hessboost_jax import _moved, portable
+from hessboost_jax._boosting.halves import append, grow
+from hessboost_jax._boosting.histogram import histogram
 from hessboost_jax._boosting.loop import train
+from hessboost_jax._boosting.rebind import rebind
 from hessboost_jax._boosting.refit import refit
 from hessboost_jax._boosting.start import init
-from hessboost_jax._boosting.state import State, check
-from hessboost_jax._boosting.step import Info, train_step, update
+from hessboost_jax._boosting.state import Info, State, check
+from hessboost_jax._boosting.step import train_step, update
 from hessboost_jax._data.bins import Bins, fit_bins
 from hessboost_jax._data.dataset import Dataset, dataset
 from hessboost_jax._explain.plots import plot_history, plot_importance, plot_tree
@@ -56,6 +59,7 @@ __all__ = [
     "Model",
     "Objective",
     "State",
+    "append",
     "check",
     "combine",
     "cross_validate",
@@ -69,6 +73,8 @@ __all__ = [
     "from_params",
     "from_xgboost",
     "grid",
+    "grow",
+    "histogram",
     "init",
     "leaf_index",
     "leaves",
@@ -79,6 +85,7 @@ __all__ = [
     "portable",
     "predict",
     "predict_stages",
+    "rebind",
     "refit",
     "save",
     "save_encoding",

@@ -10,7 +10,7 @@ from hessboost_jax._data.bins import Bins
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._grower.grower import BinnedTree
 from hessboost_jax._model import traversal
-from hessboost_jax._model.merge import Lookup, real_levels
+from hessboost_jax._model.merge import Lookup, look_up, real_levels
 from hessboost_jax._model.model import Model
 from hessboost_jax._numerics import floats, keys
 from pallas_kernels.forest.xla import Reader, gather_leaves, round_leaves, take
@@ -60,9 +60,14 @@ def add_marked(model: Model, reader: Reader, sums: Array, marked: Array) -> Arra
     return lax.fori_loop(np.int32(0), place[-1], add, sums)
 
 
-def is_walkable(model: Model, bins: Bins, lookup: Lookup) -> Array:
-    """Whether every split of the model sends all the values of a bin the same way."""
-    trees = model.trees
+def has_levels(model: Model, levels: Array | None) -> Array:
+    """Whether the model numbers its levels as `levels` does, which has the same shape."""
+    return jnp.asarray(True) if levels is None else (levels == model.levels).all()
+
+
+def walkable_rounds(model: Model, bins: Bins, lookup: Lookup | None) -> Array:
+    """bool[max_rounds]: whether every split of a round sends all the values of a bin the same way."""
+    trees, lookup = model.trees, lookup or look_up(bins.edges, bins.levels, model.levels)
     place = keys.count_below(lookup.edges, trees.feature, trees.threshold)
     edge = lookup.edges[trees.feature, jnp.minimum(place, lookup.edges.shape[1] - 1)]
     whole = (edge == trees.threshold) | (trees.threshold == keys.BEYOND)
@@ -73,7 +78,7 @@ def is_walkable(model: Model, bins: Bins, lookup: Lookup) -> Array:
         agree = (trees.categories & pooled == jnp.where(trees.missing_left[..., None], pooled, 0)).all(-1)
         whole = jnp.where(jnp.asarray(bins.layout.is_categorical)[trees.feature], agree, whole)
     unused = lax.broadcasted_iota(jnp.int32, whole.shape, 2) >= trees.num_leaves[..., None] - 1
-    return (whole | unused).all()
+    return (whole | unused).all((1, 2))
 
 
 def origin_sums(model: Model, first_walkable: Array, margin: Array | None, rows: int) -> Array:
@@ -85,6 +90,13 @@ def origin_sums(model: Model, first_walkable: Array, margin: Array | None, rows:
     if model.averaged:
         given = floats.mul(portable.add(given, -floats.from_bits(model.base)[:, None]), first_walkable)
     return jnp.where(first_walkable == 0, start, given)
+
+
+def walk(model: Model, data: Dataset, lookup: Lookup | None, first_walkable: Array) -> tuple[Array, Array]:
+    """The sums of these rows before the first walkable round, which come from `data.margin`, and after the last."""
+    origin = origin_sums(model, first_walkable, data.margin, data.num_rows)
+    rounds = traversal.rounds_between(model, first_walkable, model.max_rounds)
+    return origin, add_marked(model, read_bins(data, lookup), origin, rounds)
 
 
 def split_terms(tree: BinnedTree, model: Model, bins: Bins, lookup: Lookup | None) -> dict[str, Array | None]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from hessboost_jax._data.bins import Bins
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._model.model import Model
 from hessboost_jax._numerics import collectives, floats, hashing
@@ -71,6 +72,14 @@ def of_model(model: Model) -> Array:
     total = jnp.where((rounds < model.num_rounds.astype(jnp.uint32))[..., None], cells, 0).sum(dtype=jnp.uint32)
     total += _of_table(model.base[None], int(model.averaged))
     return total if model.levels is None else total + _of_table(model.levels, 2)
+
+
+def of_terms(model: Model, bins: Bins) -> Array:
+    """Of all that a `Lookup` depends on: the bins, the model's levels, and what the keys of each stand for."""
+    total = jnp.asarray(hashing.draw(model.schema.tag, bins.schema.tag))
+    for seed, table in enumerate(jax.tree.leaves((bins, model.levels))):
+        total += _of_table(table, seed)
+    return total
 
 
 def _share(words: Array, ids: Array, counted: Array) -> Array:

@@ -183,13 +183,17 @@ def unplaced(state: State) -> State:
     return _map_rows(lambda arrays: to_whole(placement, arrays, state.sums.ndim - 1), state).replace(placement=None)
 
 
+def through_host(tree: PyTree) -> PyTree:
+    """`tree` free of its devices, so that it can join a call on others. Tracers stay."""
+    return jax.tree.map(lambda x: x if isinstance(x, jax.core.Tracer) else np.asarray(x), tree)
+
+
 def placed(state: State, data: Dataset) -> State:
     """`state` with its rows where those of `data` are. A state from another mesh goes through the host."""
     wanted = placement_of(data)
     if state.placement is wanted or (wanted is not None and wanted.matches(state.placement)):
         return state
-    state = unplaced(state)
-    state = jax.tree.map(lambda x: x if isinstance(x, jax.core.Tracer) else np.asarray(x), state)
+    state = through_host(unplaced(state))
     if wanted is None:
         return state
     state = _map_rows(lambda arrays: to_slots(wanted, arrays, 1), state)

@@ -21,7 +21,7 @@ from hessboost_jax._numerics.hashing import Stream
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
 
-Use = Literal["patience", "refit", "update"]
+Use = Literal["patience", "refit", "update", "grow"]
 
 
 class Gbdt:
@@ -90,6 +90,10 @@ class Dart(Gbdt):
         "update": (
             "update cannot go with boosting='dart', which takes gradients after dropping trees. Use train_step with "
             "Config(objective=Objective(gradients=...))."
+        ),
+        "grow": (
+            "grow and append cannot go with boosting='dart', whose round also rescales the trees that it dropped. Use "
+            "train_step."
         ),
     }
 

@@ -44,7 +44,7 @@ class Gradients(NamedTuple):
 
 
 class Round(NamedTuple):
-    """A round's trees, their values [trees, leaves, values] before shrinkage, and each row's leaves [trees, rows]."""
+    """A round's trees, their values [trees, leaves, values], and each row's leaves [trees, rows]."""
 
     trees: Trees
     values: Array
@@ -94,7 +94,7 @@ def _in_real_units(plan: Plan, grown: GrownTree, integers: Quantised) -> tuple[t
 def fit_round(
     state: State, data: Dataset, hyper: Hyper, gradients: Gradients, enabled: Array, columns: Array | None
 ) -> Round:
-    """Grows the round's trees. Unless `enabled`, they take no rows and little time."""
+    """Grows the round's trees, without shrinkage. Unless `enabled`, they take no rows and little time."""
     model, plan = state.model, _plan(state, data, gradients.constant_hessian)
     count, weight = model.leaves.shape[1], data.row_weights
     grad, hess = (floats.mul(floats.flush(x), weight[None]) for x in (gradients.grad, gradients.hess))

@@ -20,7 +20,7 @@ from hessboost_jax._model.model import Model, check_single, empty_model, map_rou
 from hessboost_jax._numerics import floats, hashing
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives.links import OutputSpec
-from hessboost_jax._objectives.resolve import check_labels, resolve_objective
+from hessboost_jax._objectives.resolve import check_labels, starting_objective
 from hessboost_jax._programs.program import program
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
@@ -44,7 +44,7 @@ def init(
     Args:
         key: From `jax.random.key`. It seeds all sampling and rounding.
         config: The static settings.
-        data: The training rows.
+        data: The training rows. Without labels the margins start at 0, or at the `start` of an `Objective`.
         max_rounds: The capacity of the tree buffer, with the rounds of `model` included.
         model: A model to continue training from (a warm start).
         margin: That model's raw predictions for these rows. It can be left out if the model was trained with the same
@@ -65,7 +65,7 @@ def init(
     with processes.checking():
         checks.instance("config", config, Config)
         max_rounds = checks.whole("max_rounds", max_rounds, 1, MAX_ROUNDS)
-        objective = resolve_objective(config, stored(data))
+        objective = starting_objective(config, stored(data))
         check_labels(objective, checkable(data))
         refuse_unsuited(config, data)
         seed = hashing.seed_from_key(key)
@@ -158,9 +158,10 @@ def refuse_other_model(model: Model, config: Config, head: OutputSpec, max_round
         raise ValueError(f"model has {model.num_rounds} rounds, but max_rounds={max_rounds} must hold those too.")
 
 
-def _new_state(
+def new_state(
     seed: Array, config: Config, data: Dataset, model: Model, sums: Array, status: Array, origin: Array, **rest: Any
 ) -> State:
+    """A state whose `sums` stand for this model on these rows. It has no best round."""
     state = State(
         model=model,
         status=status,
@@ -183,7 +184,7 @@ def _new_state(
 def cold_start(seed: Array, config: Config, data: Dataset, max_rounds: int) -> State:
     """A state with no trees, whose margins are the objective's constant start."""
     data = refuse_derivatives(data)
-    objective = resolve_objective(config, data)
+    objective = starting_objective(config, data)
     base = floats.flush(objective.start(data) if config.boost_from_average else jnp.zeros(objective.head.outputs))
     status, finite = data_faults(objective, data), jnp.isfinite(base).all()
     status |= flag(Fault.NOT_FINITE, (status == 0) & ~finite)
@@ -192,10 +193,10 @@ def cold_start(seed: Array, config: Config, data: Dataset, max_rounds: int) -> S
     base = jnp.where(finite, base, 0)
     model = empty_model(data.bins.schema, objective.head, base, data.bins.levels, shape, mode_of(config).averaged)
     sums = traversal.start_sums(model, data.num_rows)
-    return _new_state(seed, config, data, model, sums, status, first_walkable=jnp.int32(0), origin=sums, lookup=None)
+    return new_state(seed, config, data, model, sums, status, first_walkable=jnp.int32(0), origin=sums, lookup=None)
 
 
-def _with_room(model: Model, rounds: int, leaves: int) -> Model:
+def with_room(model: Model, rounds: int, leaves: int) -> Model:
     """`model` in a buffer of this many rounds, and of at least this many leaves."""
     more = max(0, leaves - model.leaves.shape[2])
 
@@ -213,10 +214,10 @@ def warm_start(
     seed: Array, config: Config, data: Dataset, max_rounds: int, model: Model, lookup: Lookup, margin: Array | None
 ) -> State:
     """A state for continued training. Its margins are `margin`, or come from walking the trees over the binned rows."""
-    status = data_faults(resolve_objective(config, data), data) | flag(Fault.FULL, model.num_rounds > max_rounds)
-    model, margin = refuse_derivatives((_with_room(model, max_rounds, config.leaf_limit), margin))
+    status = data_faults(starting_objective(config, data), data) | flag(Fault.FULL, model.num_rounds > max_rounds)
+    model, margin = refuse_derivatives((with_room(model, max_rounds, config.leaf_limit), margin))
     began_from = hash_model(model)
-    first = jnp.where(binned.is_walkable(model, data.bins, lookup), 0, model.num_rounds)
+    first = jnp.where(binned.walkable_rounds(model, data.bins, lookup).all(), 0, model.num_rounds)
     origin = binned.origin_sums(model, first, margin, data.num_rows)
     mode = mode_of(config)
     # A mean has lost the bits of its sum, and sums that will be taken again must begin as they will be then.
@@ -227,7 +228,8 @@ def warm_start(
         sums = binned.add_marked(model, binned.read_bins(data, lookup), origin, rounds)
     status |= flag(Fault.NO_MARGIN, (first > 0) & (margin is None))
     status |= flag(Fault.LEVELS_FULL, lacks_levels(lookup, data.bins))
-    state = _new_state(seed, config, data, model, sums, status, first_walkable=first, origin=origin, lookup=lookup)
+    lookup = lookup.replace(source=checksums.of_terms(model, data.bins))
+    state = new_state(seed, config, data, model, sums, status, first_walkable=first, origin=origin, lookup=lookup)
     return state.replace(began_from=began_from)
 
 

@@ -1,4 +1,4 @@
-"""The state of a run."""
+"""The state of a run, what a round did, and the check of their statuses."""
 
 from typing import Any
 
@@ -13,7 +13,6 @@ from hessboost_jax._model.merge import Lookup
 from hessboost_jax._model.model import Model
 from hessboost_jax._model.traversal import finish_sums
 from hessboost_jax._numerics.pytrees import Replaceable, is_traced, pytree, static
-from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._sharding.placement import Placement, to_rows
 
@@ -50,7 +49,7 @@ class State(Replaceable):
         fingerprint: That of the rows.
         checksums: Of the model and the rows that `sums` stands for.
         first_walkable: int32. Rounds from this one on split only at the edges of the bins, so binned rows can walk
-            them. It is 0 except after a warm start from a model with other bins.
+            them. It is 0 unless `init` or `rebind` went on from a model with other bins.
         origin: For DART, `sums` before that round; else None.
         lookup: The bins in the model's terms, or None if the model was begun on them.
         began_from: uint32, a hash of the model of a warm start; or None.
@@ -98,6 +97,32 @@ class State(Replaceable):
         return f"State(model={self.model!r}, status={np.asarray(self.status).tolist() if known else '?'})"
 
 
+@pytree
+class Info:
+    """What one round did.
+
+    Attributes:
+        round: int32, the round's number, from 0.
+        status: int32, as in the new state. If it is not 0, the round was skipped and the fields below mean nothing.
+        learning_rate: The shrinkage: the factor on the new leaves.
+        num_leaves: int32[trees].
+        grad_grain: float32[trees], the step that gradients were rounded to.
+        hess_grain: The same for Hessians.
+        coarseness: In "int32" precision, the largest share of a tree's Hessian in rows whose gradient is under one
+            grain. Near 1, an outlier hides the other rows from the split search.
+        exact: In "exact" precision, whether every histogram equalled the float64 sums; else False.
+    """
+
+    round: Array
+    status: Array
+    learning_rate: Array
+    num_leaves: Array
+    grad_grain: Array
+    hess_grain: Array
+    coarseness: Array
+    exact: Array
+
+
 def with_model_checksum(state: State) -> State:
     """`state` with the checksum of its model, for one whose model and sums were put in together."""
     return state.replace(checksums=state.checksums.replace(model=of_model(state.model)))
@@ -109,22 +134,33 @@ def refuse_edited_model(state: State) -> None:
         raise ValueError(f"Cannot go on: {MESSAGES[Fault.OTHER_MODEL]}.")
 
 
-def check(state: State) -> None:
+def check(state: State | Info | Array | np.ndarray) -> None:
     """Raises a ValueError if a round was skipped, in this state or in any member of a stack of states.
 
     Args:
-        state: From `init`, `train`, `train_step` or `update`, outside `jit` and `vmap`.
+        state: A state, outside `jit` and `vmap`. Or an `Info` or an array of statuses, with any leading axes, as a
+            `scan` or a `vmap` returns them.
 
     Examples:
         >>> hb.check(state)
-        >>> failed, _ = hb.update(state, data, hb.Hyper(), np.full(200, np.inf), np.ones(200))
+        >>> failed, info = hb.update(state, data, hb.Hyper(), np.full(200, np.inf), 1.0)
         >>> hb.check(failed)  # doctest: +ELLIPSIS
         Traceback (most recent call last):
         ValueError: Training stopped after 0 rounds: a gradient, a Hessian or a margin was not finite...
+        >>> hb.check(jnp.stack([state.status, info.status]))  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        ValueError: Training stopped in 1 of 2 statuses:
+        first at [1]: a gradient, a Hessian or a margin was not finite...
     """
-    checks.instance("state", state, State)
-    if is_traced(state.status):
+    given = state.status if isinstance(state, State | Info) else state
+    if not isinstance(state, State | Info) and getattr(given, "dtype", None) not in (np.int32, np.int64):
+        found = f"an array of {given.dtype}" if hasattr(given, "dtype") else type(given).__name__
+        raise TypeError(f"state must be a hessboost_jax.State, an Info or an integer array of statuses; got {found}.")
+    if is_traced(given):
         raise TypeError("check reads the status on the host; call it outside jit and vmap, or test state.status != 0.")
+    if not isinstance(state, State):
+        _check_statuses(np.asarray(given))
+        return
     status, rounds = np.asarray(state.status), np.asarray(state.round)
     if status.ndim == 0 and status:
         raise ValueError(f"Training stopped after {rounds} rounds: {describe(int(status))}.")
@@ -135,3 +171,17 @@ def check(state: State) -> None:
             for index in failed[:_MEMBERS_NAMED]
         ]
         raise ValueError("\n".join([f"Training stopped in {len(failed)} of {status.size} members:", *lines]))
+
+
+def _check_statuses(status: np.ndarray) -> None:
+    """A status lasts, so along a scan it repeats. Each one is named once, where it first appears."""
+    if status.ndim == 0 and status:
+        raise ValueError(f"Training stopped: {describe(int(status))}.")
+    if status.any():
+        firsts = sorted(first for value, first in zip(*np.unique(status, return_index=True), strict=True) if value)
+        lines = [
+            f"first at {list(map(int, np.unravel_index(first, status.shape)))}: {describe(int(status.flat[first]))}."
+            for first in firsts[:_MEMBERS_NAMED]
+        ]
+        heading = f"Training stopped in {np.count_nonzero(status)} of {status.size} statuses:"
+        raise ValueError("\n".join([heading, *lines]))

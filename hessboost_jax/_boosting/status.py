@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from hessboost_jax._data.binning import ENCODED_FOR_OTHER_BINS, INDEX_OUT_OF_RANGE
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._numerics import collectives, floats
 from hessboost_jax._numerics.pytrees import is_traced
@@ -33,12 +34,18 @@ class Fault(enum.IntFlag):
     OTHER_SETTINGS = 512
     OTHER_MODEL = 1024
     LEVELS_FULL = 2048
+    INDEX = 4096
+    NOT_A_ROUND = 8192
+    OTHER_TREE = 16384
+    SCALE = 32768
+    NEW_BINS = 65536
+    OTHER_SPLITS = 131072
 
 
 MESSAGES = {
     Fault.NOT_FINITE: "a gradient, a Hessian or a margin was not finite. Check the loss, or lower the learning rate",
     Fault.FULL: "the tree buffer is full. Give init a larger max_rounds; init(model=...) keeps the trees so far",
-    Fault.OTHER_ROWS: "the data set has other rows than the state was made for. To change rows, call init with model=",
+    Fault.OTHER_ROWS: "the data set has other rows than the state was made for. To change rows, call rebind first",
     Fault.SETTING: "a traced or scheduled value of Hyper is out of range, or conflicts with the Config",
     Fault.LABELS: "a label or an offset is not finite, or a label does not suit the objective",
     Fault.WEIGHTS: "a weight is negative or not finite, or every weight is zero",
@@ -46,16 +53,28 @@ MESSAGES = {
     Fault.NO_SCORE: "the metric that early stopping follows was never finite, so no round is the best",
     Fault.OTHER_SETTINGS: "the processes were given different keys, states, or values of Hyper, patience or a schedule",
     Fault.OTHER_MODEL: (
-        "state.model was edited or replaced, so state.margin is not its prediction. To go on from another model, make "
-        "a new state with init(model=...)"
+        "state.model was edited or replaced, so state.margin is not its prediction. To go on from another model, call "
+        "rebind first, or make a new state with init(model=...)"
     ),
     Fault.LEVELS_FULL: (
         "the bins have more new levels than the model given to init has room for, and a traced init keeps its shapes. "
         "Call init outside jit and vmap, or close over the model and the data"
     ),
     Fault.NO_MARGIN: (
-        "the model given to init splits between these bins' edges, so its raw predictions are needed: pass them as "
-        "margin= to init, and to dataset for each validation set"
+        "the model given to init or rebind splits between these bins' edges, so its raw predictions are needed: pass "
+        "them as margin= to init, and to dataset for each validation set and each batch of rebind"
+    ),
+    Fault.INDEX: "an index given to take was out of range",
+    Fault.NOT_A_ROUND: "the tree given to append is not one round that starts from margin 0, as grow makes it",
+    Fault.OTHER_TREE: "the tree given to append was grown on other bins than those of the data set",
+    Fault.SCALE: "the scale given to append is not finite, or is not 1 in a random forest",
+    Fault.NEW_BINS: (
+        "the batch has other bins than the run or its model, and a traced rebind keeps the state's shapes. Make it "
+        "with the run's bins, or call rebind outside jit and vmap"
+    ),
+    Fault.OTHER_SPLITS: (
+        "rebind cannot walk the rounds after those that the batch's margin stands for. Make a new state with "
+        "init(model=..., margin=...)"
     ),
 }
 
@@ -70,13 +89,19 @@ def describe(status: int) -> str:
     return "; ".join(message for fault, message in MESSAGES.items() if status & fault)
 
 
+def marked_faults(data: Dataset) -> Array:
+    """The faults that the calls which made a data set left in its fingerprint."""
+    mark = data.fingerprint
+    return flag(Fault.OTHER_BINS, mark == ENCODED_FOR_OTHER_BINS) | flag(Fault.INDEX, mark == INDEX_OUT_OF_RANGE)
+
+
 def data_faults(objective: ResolvedObjective | None, data: Dataset) -> Array:
     """The faults of a data set's values. Without an objective, its labels and offsets are not read."""
-    faults, counted = flag(Fault.OTHER_BINS, data.fingerprint == 0), data.row_weights > 0
+    faults, counted = marked_faults(data), data.row_weights > 0
     if data.weight is not None:
         usable = collectives.pall(((data.row_weights >= 0) & jnp.isfinite(data.weight)).all(), data.axis)
         faults |= flag(Fault.WEIGHTS, ~usable | ~collectives.pany(counted.any(), data.axis))
-    if objective is None:
+    if objective is None or data.y is None:
         return faults
     return faults | flag(Fault.LABELS, collectives.pany((unusable_rows(objective, data) & counted).any(), data.axis))
 

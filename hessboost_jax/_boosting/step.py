@@ -10,15 +10,14 @@ from jax import Array, lax
 from hessboost_jax._boosting import checksums, status
 from hessboost_jax._boosting.data_parallel import Role, per_shard, placed
 from hessboost_jax._boosting.modes import mode_of
-from hessboost_jax._boosting.rounds import Gradients, fit_round
+from hessboost_jax._boosting.rounds import Gradients, Round, fit_round
 from hessboost_jax._boosting.start import check_data, check_margin
-from hessboost_jax._boosting.state import UNWATCHED, State
+from hessboost_jax._boosting.state import UNWATCHED, Info, State
 from hessboost_jax._boosting.status import Fault, flag
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._data.schema import narrow, numeric_array
-from hessboost_jax._model.model import Model
+from hessboost_jax._model.model import Model, Trees
 from hessboost_jax._numerics import floats
-from hessboost_jax._numerics.pytrees import pytree
 from hessboost_jax._objectives.links import OutputSpec
 from hessboost_jax._objectives.resolve import resolve_objective
 from hessboost_jax._objectives.resolved import ResolvedObjective, usable_hessian, with_offset
@@ -27,35 +26,9 @@ from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper, on_device
 from hessboost_jax._sharding.sharded import given_rows, into_slots
-from hessboost_jax._typing import ArrayLike
+from hessboost_jax._typing import ArrayLike, Scalar
 from pallas_kernels.forest.xla import gather_leaves
 from pallas_kernels.runtime.metal import metal_safe
-
-
-@pytree
-class Info:
-    """What one round did.
-
-    Attributes:
-        round: int32, the round's number, from 0.
-        status: int32, as in the new state. If it is not 0, the round was skipped and the fields below mean nothing.
-        learning_rate: The shrinkage: the factor on the new leaves.
-        num_leaves: int32[trees].
-        grad_grain: float32[trees], the step that gradients were rounded to.
-        hess_grain: The same for Hessians.
-        coarseness: In "int32" precision, the largest share of a tree's Hessian in rows whose gradient is under one
-            grain. Near 1, an outlier hides the other rows from the split search.
-        exact: In "exact" precision, whether every histogram equalled the float64 sums; else False.
-    """
-
-    round: Array
-    status: Array
-    learning_rate: Array
-    num_leaves: Array
-    grad_grain: Array
-    hess_grain: Array
-    coarseness: Array
-    exact: Array
 
 
 def train_step(state: State, data: Dataset, hyper: Hyper) -> tuple[State, Info]:
@@ -78,15 +51,15 @@ def train_step(state: State, data: Dataset, hyper: Hyper) -> tuple[State, Info]:
     return _train_step(placed(state, data), data, hyper)
 
 
-def update(state: State, data: Dataset, hyper: Hyper, grad: ArrayLike, hess: ArrayLike) -> tuple[State, Info]:
-    """Adds one round of Newton steps on your own gradients. The labels and the offset are not read.
+def update(state: State, data: Dataset, hyper: Hyper, grad: ArrayLike, hess: ArrayLike | Scalar) -> tuple[State, Info]:
+    """Adds one round of Newton steps on your own gradients. It needs no labels, and reads no offset.
 
     Args:
         state: From `init`.
         data: Its weights multiply `grad` and `hess`.
         hyper: The traced settings.
         grad: In the shape of `state.margin`.
-        hess: The same. A negative one counts by its magnitude, and a zero by that of the gradient.
+        hess: The same, or one number. A negative one counts by its magnitude, and a zero by that of the gradient.
 
     Returns:
         The new state, and what the round did, as from `train_step`.
@@ -94,38 +67,60 @@ def update(state: State, data: Dataset, hyper: Hyper, grad: ArrayLike, hess: Arr
     Examples:
         The gradients of the squared error:
 
-        >>> new, info = hb.update(state, data, hb.Hyper(), state.margin - y, np.ones(200))
+        >>> new, info = hb.update(state, data, hb.Hyper(), state.margin - y, 1.0)
         >>> int(new.round), bool(np.mean((new.margin - y) ** 2) < np.mean((state.margin - y) ** 2))
         (1, True)
     """
     check_step(state, data, hyper)
     mode_of(state.config).check_supports("update")
-    pair, shape = [], state.model.head.shape(given_rows(data, (grad, hess)))
-    for name, value in (("grad", grad), ("hess", hess)):
-        pair.append(narrow(numeric_array(name, value)))
-        if pair[-1].shape != shape:
-            raise ValueError(f"{name} must have the shape of state.margin, {shape}; got {pair[-1].shape}.")
-    return _update(placed(state, data), data, hyper, *(into_slots(data, each) for each in pair))
+    return _update(placed(state, data), data, hyper, *checked_gradients(state, data, grad, hess))
+
+
+def checked_gradients(state: State, data: Dataset, grad: Any, hess: Any) -> tuple[Array, Array]:
+    """The caller's gradients and Hessians as float32 in the shape of the margins, where the rows of `data` lie."""
+    grad, hess = narrow(numeric_array("grad", grad)), narrow(numeric_array("hess", hess))
+    shape = state.model.head.shape(given_rows(data, (grad, hess) if hess.ndim else grad))
+    if grad.shape != shape:
+        raise ValueError(f"grad must have the shape of state.margin, {shape}; got {grad.shape}.")
+    if hess.shape not in (shape, ()):
+        raise ValueError(f"hess must have the shape of state.margin, {shape}, or be one number; got {hess.shape}.")
+    return into_slots(data, grad), into_slots(data, hess if hess.ndim else _filled(hess, shape))
+
+
+@program(static=(1,))
+def _filled(value: Array, shape: tuple[int, ...]) -> Array:
+    return jnp.broadcast_to(value, shape)
 
 
 def check_step(state: State, data: Dataset, hyper: Hyper) -> None:
     """Raises unless the three suit each other, as far as the host can see."""
-    checks.instance("state", state, State)
-    check_data("data", data)
+    check_rows(state, data)
     checks.instance("hyper", hyper, Hyper)
+    status.refuse_conflicts(state.config, hyper)
+
+
+def check_state(state: State) -> None:
+    """Raises unless `state` is one state."""
+    checks.instance("state", state, State)
     if state.sums.ndim != 2:
         raise ValueError(f"state is a stack of states with leading shape {state.sums.shape[:-2]}; use jax.vmap.")
     checks.instance("state.model", state.model, Model)
+
+
+def check_rows(state: State, data: Dataset) -> None:
+    """Raises unless the state has the shapes of a run on these rows."""
+    check_state(state)
+    check_data("data", data)
     shape = state.model.leaves.shape
     if len(shape) != 4 or not shape[0] or shape[2] < state.config.leaf_limit or shape[1] * shape[3] != len(state.sums):
         raise ValueError(f"Cannot go on: {status.MESSAGES[Fault.OTHER_MODEL]}.")
     rows = state.sums.shape[1] if state.placement is None else state.placement.rows
     ours, theirs = (rows, state.model.num_features), (data.num_rows, data.bins.schema.num_features)
     if ours != theirs:
-        raise ValueError(f"state was made for {ours} rows and features, but data has {theirs}.")
+        remedy = " To change rows, call rebind first." if ours[1] == theirs[1] else ""
+        raise ValueError(f"state was made for {ours} rows and features, but data has {theirs}.{remedy}")
     if state.lookup is None and data.bins.schema != state.model.schema:
         raise ValueError("data has other categorical or wide columns than the state was made for.")
-    status.refuse_conflicts(state.config, hyper)
 
 
 def objective_of(state: State, data: Dataset) -> ResolvedObjective:
@@ -183,15 +178,12 @@ def _train_step(state: State, data: Dataset, hyper: Hyper) -> tuple[State, Info]
 @program(most=LARGE)
 @per_shard((Role.STATE, Role.REPLICATED), hyper=Role.SETTING, grad=Role.ROWS, hess=Role.ROWS)
 def _update(state: State, data: Dataset, hyper: Hyper, grad: Array, hess: Array) -> tuple[State, Info]:
-    state, hyper, enabled = _prepare(check_data_on_device(state, data, None), hyper, True)
-    head = state.model.head
-    new, info = _add_round(
-        state, data, hyper, Gradients(head.by_output(grad), head.by_output(usable_hessian(grad, hess))), enabled, None
-    )
+    state, hyper, enabled = prepare_round(check_data_on_device(state, data, None), hyper, True)
+    new, info = _add_round(state, data, hyper, given_gradients(state, grad, hess), enabled, None)
     return track_model(state, new), info
 
 
-def _prepare(state: State, hyper: Hyper, wanted: Array | bool) -> tuple[State, Hyper, Array]:
+def prepare_round(state: State, hyper: Hyper, wanted: Array | bool) -> tuple[State, Hyper, Array]:
     """The state with any new faults, the settings on the device, and whether the round goes ahead."""
     hyper, in_range = on_device(status.refuse_derivatives(hyper))
     faults = flag(Fault.SETTING, ~in_range | status.has_conflict(state.config, hyper))
@@ -212,7 +204,20 @@ def boost(
 
     `columns` is the result of `Packing.by_column`, which pays only if several rounds share it.
     """
-    state, hyper, enabled = _prepare(state, hyper, wanted)
+    state, hyper, enabled = prepare_round(state, hyper, wanted)
+    gradients, dropped = objective_gradients(state, data, hyper, objective, enabled)
+    return _add_round(state, data, hyper, gradients, enabled, dropped, columns)
+
+
+def given_gradients(state: State, grad: Array, hess: Array) -> Gradients:
+    """What a round fits, from the result of `checked_gradients`."""
+    return Gradients(*map(state.model.head.by_output, (grad, usable_hessian(grad, hess))))
+
+
+def objective_gradients(
+    state: State, data: Dataset, hyper: Hyper, objective: ResolvedObjective, enabled: Array
+) -> tuple[Gradients, Array | None]:
+    """What a round fits, from the objective; and any rounds that the mode dropped from the margins for that."""
     sums, dropped = mode_of(state.config).margins_for_gradients(state, data, hyper, enabled)
     sums, data = status.refuse_derivatives((sums, data))
     margin = with_offset(objective.head, objective.head.by_row(sums), data)
@@ -225,7 +230,7 @@ def boost(
             quantiles=objective.leaf_quantiles,
             quantile_weights=objective.quantile_weights(data),
         )
-    return _add_round(state, data, hyper, gradients, enabled, dropped, columns)
+    return gradients, dropped
 
 
 def _write(model: Model, entries: Any, added: Array) -> Model:
@@ -244,6 +249,36 @@ def _write(model: Model, entries: Any, added: Array) -> Model:
     return model.replace(trees=trees, leaves=values, rates=rates, num_rounds=model.num_rounds + added.astype(jnp.int32))
 
 
+def grow_round(
+    state: State,
+    data: Dataset,
+    hyper: Hyper,
+    gradients: Gradients,
+    enabled: Array,
+    dropped: Array | None = None,
+    columns: Array | None = None,
+) -> tuple[Round, Array, Array]:
+    """The first half of a step: the next round with its leaves shrunk, the shrinkage, and whether all is finite."""
+    grad, hess, data = status.refuse_derivatives((gradients.grad, gradients.hess, data))
+    new = fit_round(state, data, hyper, gradients._replace(grad=grad, hess=hess), enabled, columns)
+    rate = mode_of(state.config).shrinkage(hyper, dropped)
+    values = floats.mul(new.values, rate)
+    return new._replace(values=values), rate, new.integers.finite.all() & jnp.isfinite(values).all()
+
+
+def append_round(
+    state: State, trees: Trees, values: Array, rate: Array, leaf: Array, enabled: Array, finite: Array
+) -> State:
+    """The second half: if `enabled` and `finite`, the round joins the model, and the rows' `leaf` values their sums."""
+    added = enabled & finite
+    return record_status(state, flag(Fault.NOT_FINITE, enabled & ~finite)).replace(
+        model=_write(state.model, (trees, values, floats.to_bits(rate)), added),
+        sums=jnp.where(added, state.sums + gather_leaves(values, leaf), state.sums),
+        stopped=state.stopped & ~added,
+        best=state.best.replace(rounds=jnp.where(added, UNWATCHED, state.best.rounds)),
+    )
+
+
 def _add_round(
     state: State,
     data: Dataset,
@@ -253,23 +288,11 @@ def _add_round(
     dropped: Array | None,
     columns: Array | None = None,
 ) -> tuple[State, Info]:
-    """Grows the trees, shrinks their leaves, and adds them to the model and the running sums if all is finite."""
-    grad, hess, data = status.refuse_derivatives((gradients.grad, gradients.hess, data))
-    new = fit_round(state, data, hyper, gradients._replace(grad=grad, hess=hess), enabled, columns)
-    mode = mode_of(state.config)
-    rate = mode.shrinkage(hyper, dropped)
-    values = floats.mul(new.values, rate)
-    finite = new.integers.finite.all() & jnp.isfinite(values).all()
-    added, number = enabled & finite, state.round
-    model = _write(state.model, (new.trees, values, floats.to_bits(rate)), added)
-    sums = jnp.where(added, state.sums + gather_leaves(values, new.leaf), state.sums)
-    state = record_status(state, flag(Fault.NOT_FINITE, enabled & ~finite)).replace(
-        model=model,
-        sums=sums,
-        stopped=state.stopped & ~added,
-        best=state.best.replace(rounds=jnp.where(added, UNWATCHED, state.best.rounds)),
-    )
-    state, integers = mode.normalise(state, data, dropped, added), new.integers
+    """Both halves, with the leaves that the grower found for the rows."""
+    new, rate, finite = grow_round(state, data, hyper, gradients, enabled, dropped, columns)
+    number, integers = state.round, new.integers
+    state = append_round(state, new.trees, new.values, rate, new.leaf, enabled, finite)
+    state = mode_of(state.config).normalise(state, data, dropped, enabled & finite)
     # A unit is that of the top limb. Exact precision has 23 bits below it.
     grain = 2.0**-23 if state.config.precision == "exact" else 1.0
     return state, Info(

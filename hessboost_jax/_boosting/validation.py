@@ -115,10 +115,7 @@ def set_faults(state: State, data: Dataset, rows: Dataset) -> Array:
 @per_shard(SumsOf("data"), state=Role.STATE_WITHOUT_ROWS)
 def sums_of(state: State, data: Dataset) -> Array:
     """What `State.sums` would be for these rows."""
-    model = state.model
-    origin = binned.origin_sums(model, state.first_walkable, data.margin, data.num_rows)
-    rounds = traversal.rounds_between(model, state.first_walkable, model.max_rounds)
-    return binned.add_marked(model, binned.read_bins(data, state.lookup), origin, rounds)
+    return binned.walk(state.model, data, state.lookup, state.first_walkable)[1]
 
 
 def updated_sums(state: State, rows: Dataset, sums: Array, added: Array) -> Array:

@@ -20,6 +20,14 @@ from pallas_kernels.runtime.metal import metal_safe
 _BLOCK_CELLS = 1 << 23
 _HOST_BLOCK_CELLS = 1 << 21
 """Smaller, as each thread has a block on its way."""
+ENCODED_FOR_OTHER_BINS = np.uint32(0)
+INDEX_OUT_OF_RANGE = np.uint32(2)
+"""The fingerprint of sound rows is odd. An even one is a mark: it says what went wrong in a traced call."""
+
+
+def is_marked(fingerprint: Any) -> Any:
+    """Whether the rows are not those that the caller meant."""
+    return fingerprint & np.uint32(1) == 0
 
 
 def bin_rows(bins: Bins, x: Any, rows: int) -> tuple[Array, Array]:
@@ -29,7 +37,7 @@ def bin_rows(bins: Bins, x: Any, rows: int) -> tuple[Array, Array]:
         words, trusted = _bin_device_rows(bins, prepare(bins.schema, x), rows)
     else:
         words, trusted = _bin_host_rows(bins, bare, x, rows), np.True_
-    return words, _fingerprint(bare, words, np.int32(len(x)), trusted)
+    return words, fingerprint_of(bare, words, np.int32(len(x)), trusted)
 
 
 def _bin_host_rows(bins: Bins, bare: Bins, x: Any, rows: int) -> Array:
@@ -111,9 +119,9 @@ def hash_table(table: Array, rows: Array | np.int32 | None = None) -> Array:
 
 
 @program()
-def _fingerprint(bins: Bins, words: Array, rows: np.int32, trusted: Any) -> Array:
+def fingerprint_of(bins: Bins, words: Array, rows: np.int32, trusted: Any) -> Array:
+    """uint32, of the bins and the first `rows` of `words`."""
     value = hash_table(words, rows)
     for table in jax.tree.leaves(bins):
         value = hashing.draw(value, hash_table(table))
-    # The low bit is set, as 0 marks rows that were encoded for other bins.
-    return jnp.where(trusted, value | np.uint32(1), np.uint32(0))
+    return jnp.where(trusted, value | np.uint32(1), ENCODED_FOR_OTHER_BINS)

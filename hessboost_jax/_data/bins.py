@@ -66,6 +66,38 @@ class Bins:
     schema: Schema = static()
     layout: Layout = static()
 
+    def cuts(self, feature: int | str) -> np.ndarray:
+        """What the bins of one feature, given by its index or its name, stand for. It cannot be traced.
+
+        Returns:
+            For a numeric feature, the rising cuts: bin i + 1 holds the values up to `cuts[i]` that no earlier bin does,
+            and one more bin holds the rest. They are float32 unless the column is wide, and times are in seconds. For
+            a categorical feature, the levels: bin i + 1 holds `cuts[i]`. Bin 0 is for missing values.
+
+        Examples:
+            >>> bins = hb.fit_bins([[1, 7], [2, 3], [4, 7]], categorical=[1])
+            >>> bins.cuts(0).tolist(), bins.cuts(1).tolist()
+            ([1.5, 3.0], [3.0, 7.0])
+        """
+        if is_traced(self):
+            raise TypeError("The number of cuts is known only on the host; call cuts outside jit and vmap.")
+        if self.edges.ndim != 2:
+            raise ValueError(f"This is a stack of bins with leading shape {self.edges.shape[:-2]}; take one of them.")
+        schema, names = self.schema, self.schema.names or ()
+        if isinstance(feature, str):
+            if feature not in names:
+                raise ValueError(f"No feature is named {feature!r}.{checks.suggestion(feature, names)}")
+            feature = names.index(feature)
+        feature = checks.whole("feature", feature, 0, schema.num_features - 1)
+        if feature in schema.categorical:
+            row = np.asarray(self.levels)[schema.categorical.index(feature)]
+        else:
+            row = np.asarray(self.edges)[feature]
+        row = row[row != keys.BEYOND]
+        if feature in schema.labels:
+            return np.array(schema.labels[feature], object)[row]
+        return schema.tables[feature][row] if feature in schema.tables else keys.from_keys(row)
+
     def __repr__(self) -> str:
         return f"Bins(features={self.schema.num_features}, categorical={list(self.schema.categorical)})"
 

@@ -5,18 +5,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from hessboost_jax._data import row_arrays, unseen
-from hessboost_jax._data.binning import bin_rows
+from hessboost_jax._data.binning import INDEX_OUT_OF_RANGE, bin_rows, fingerprint_of, is_marked
 from hessboost_jax._data.bins import Bins
 from hessboost_jax._data.inputs import check_features
 from hessboost_jax._data.queries import Queries, find_queries
-from hessboost_jax._numerics import floats
+from hessboost_jax._numerics import floats, sums
 from hessboost_jax._numerics.pytrees import off_mesh, pytree
-from hessboost_jax._programs.program import to_device
+from hessboost_jax._programs.program import program, to_device
 from hessboost_jax._settings import checks
-from hessboost_jax._typing import Features, PyTree, RowValues
+from hessboost_jax._typing import ArrayLike, Features, PyTree, RowValues
 
 _REPLACEABLE = ("y", "weight", "offset", "margin", "group")
 
@@ -28,12 +29,12 @@ class Dataset:
     Attributes:
         bins: The bins that the rows were put in.
         words: int32[rows, words], the bins of each row, packed.
-        y: The labels: [rows], [rows, outputs], or a pytree of such arrays for an `Objective`.
+        y: The labels: [rows], [rows, outputs], or a pytree of such arrays for an `Objective`; or None.
         weight: float32[rows], or None.
         offset: float32[rows] or [rows, outputs], or None. Added to the margin wherever a loss is computed.
-        margin: For a validation set, the raw predictions of the model given to `init`; or None.
+        margin: For a validation set or for `rebind`, the raw predictions of the model given to `init`; or None.
         queries: The rows of each query, or None.
-        fingerprint: uint32, a hash of the binned rows and the bins; 0 if the rows were encoded for other bins.
+        fingerprint: uint32, a hash of the binned rows and the bins. It is even if a traced call was given bad rows.
     """
 
     bins: Bins
@@ -69,7 +70,7 @@ class Dataset:
         """The same binned rows, not copied, with another `y`, `weight`, `offset`, `margin` or `group`.
 
         Returns:
-            A new data set. None for a weight, an offset, a margin or a group takes it away.
+            A new data set. None for any of these takes it away.
 
         Examples:
             >>> float(data.replace(weight=np.full(200, 0.5)).row_weights.sum())
@@ -94,9 +95,45 @@ class Dataset:
         fields["weight"] = None if weight is None else to_device(weight)
         return Dataset(**fields)
 
+    def take(self, index: ArrayLike) -> "Dataset":
+        """These rows, with their labels, weights, offsets and margins: a minibatch for `rebind`.
+
+        Args:
+            index: Row numbers from 0, in any order and with repeats. It may be traced. A number that is negative or too
+                large raises; if it is traced, it sets the status of the state that is given the result.
+
+        Returns:
+            The data set that `dataset` makes of those rows in the same bins.
+
+        Examples:
+            >>> batch = data.take([7, 0, 7])
+            >>> batch.num_rows, np.array_equal(batch.y, y[[7, 0, 7]])
+            (3, True)
+        """
+        if self.words.ndim != 2:
+            raise ValueError(f"This is a stack of data sets with leading shape {self.words.shape[:-2]}; use jax.vmap.")
+        if self.queries is not None:
+            raise ValueError(
+                "take cannot go with queries, which it would cut apart. Use Config(sampling='query') with subsample, "
+                "or drop them with replace(group=None)."
+            )
+        index = row_arrays.indices("index", off_mesh(index), self.num_rows)
+        if len(index) > sums.MAX_ROWS:
+            raise ValueError(f"index has {len(index):,} rows, but the integer sums hold at most {sums.MAX_ROWS:,}.")
+        arrays = {name: getattr(self, name) for name in ("words", "y", "weight", "offset", "margin")}
+        return dataclasses.replace(self, **_take(self.bins, arrays, self.fingerprint, index))
+
     def __repr__(self) -> str:
         extras = "".join(f", {name}" for name in ("weight", "offset", "queries") if getattr(self, name) is not None)
         return f"Dataset(features={self.bins.schema.num_features}, words={getattr(self.words, 'shape', None)}{extras})"
+
+
+@program()
+def _take(bins: Bins, arrays: dict[str, Any], fingerprint: Array, index: Array) -> dict[str, Any]:
+    index, in_range = row_arrays.clipped(index, len(arrays["words"]))
+    taken = jax.tree.map(lambda array: array.at[index].get(mode="promise_in_bounds"), arrays)
+    new = jnp.where(in_range, fingerprint_of(bins, taken["words"], np.int32(len(index)), True), INDEX_OUT_OF_RANGE)
+    return taken | {"fingerprint": jnp.where(is_marked(fingerprint), fingerprint, new)}
 
 
 @pytree
@@ -107,7 +144,7 @@ class Masked(Dataset):
 def dataset(
     bins: Bins,
     X: Features,
-    y: PyTree,
+    y: PyTree = None,
     *,
     weight: RowValues | None = None,
     group: RowValues | None = None,
@@ -119,11 +156,12 @@ def dataset(
     Args:
         bins: From `fit_bins`. Validation sets take the bins of the training set.
         X: [rows, features]: an array, a data frame, a SciPy sparse matrix, or the result of `encode(bins, X)`.
-        y: Labels, [rows] or [rows, outputs]; for an `Objective`, any pytree of per-row arrays.
+        y: Labels, [rows] or [rows, outputs]; for an `Objective`, any pytree of per-row arrays. They can be left out
+            if you bring your own gradients to `update` or `grow`.
         weight: [rows]. The features and labels of a row of weight 0 change nothing.
         group: One query id per row, in any order. It cannot be traced.
         offset: A fixed part of each row's margin, such as the log of an exposure.
-        margin: For a validation set in a warm start: the starting model's raw predictions for these rows.
+        margin: In a warm start, for a validation set or for `rebind`: the starting model's raw predictions.
 
     Returns:
         The data set, for `init`, `train` and `train_step`.

@@ -119,8 +119,34 @@ def finite(name: str, value: Any, rows: int, weight: Any, *, keep_integers: bool
     return to_device(narrow(value))
 
 
+def indices(name: str, value: Any, stop: int) -> Any:
+    """A list of integers from 0 up to `stop`, in a type that JAX takes. Its range is checked if it can be read."""
+    value = numeric_array(name, from_frame(name, value))
+    if value.ndim != 1 or not len(value):
+        raise ValueError(f"{name} must have one axis and at least one entry; got shape {value.shape}.")
+    if not jnp.issubdtype(value.dtype, jnp.integer):
+        mask = " For the rows of a mask, give np.flatnonzero(mask)." if value.dtype == bool else ""
+        raise TypeError(f"{name} must hold integers; got dtype {value.dtype}.{mask}")
+    if is_traced(value) or not getattr(value, "is_fully_addressable", True):
+        return value
+    host = np.asarray(value)
+    if np.any(outside := (host < 0) | (host >= stop)):
+        place = int(np.argmax(outside))
+        raise ValueError(f"{name} is out of range: entry {place} is {host[place]}, but must be from 0 to {stop - 1}.")
+    return value.astype(np.int32) if isinstance(value, np.ndarray) else value
+
+
+def clipped(index: Array, stop: int) -> tuple[Array, Array]:
+    """The result of `indices` as int32 that is safe to read with, and whether all of it was in range."""
+    narrowed = index.astype(jnp.int32)
+    inside = (narrowed >= 0) & (narrowed < stop) & (narrowed.astype(index.dtype) == index)
+    return jnp.where(inside, narrowed, 0), inside.all()
+
+
 def labels(y: Any, rows: int, weight: Any) -> Any:
-    """`y` as an array, or as a pytree of arrays. A list, or a tuple of numbers, is an array."""
+    """`y` as an array, or as a pytree of arrays. A list, or a tuple of numbers, is an array. None stays None."""
+    if y is None:
+        return None
 
     def is_array(node: Any) -> bool:
         return isinstance(node, list) or (type(node) is tuple and all(np.isscalar(item) for item in node))
@@ -129,5 +155,5 @@ def labels(y: Any, rows: int, weight: Any) -> Any:
         return finite(f"y{jax.tree_util.keystr(path)}", leaf, rows, weight, keep_integers=True)
 
     if not jax.tree.leaves(y, is_leaf=is_array):
-        raise TypeError(f"y is {y!r}; a data set needs labels.")
+        raise TypeError(f"y is {y!r}, but it needs labels: an array, or a pytree of arrays. For no labels, give None.")
     return jax.tree_util.tree_map_with_path(check, y, is_leaf=is_array)

@@ -14,6 +14,7 @@ from hessboost_jax._boosting.modes import mode_of
 from hessboost_jax._data import row_arrays
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._numerics import hashing
+from hessboost_jax._objectives import coupling
 from hessboost_jax._objectives.builtin import names_where
 from hessboost_jax._objectives.resolve import resolve_objective
 from hessboost_jax._objectives.resolved import with_offset
@@ -81,10 +82,9 @@ def warn_if_loss_stalls(
         ends = (schedules.at_turn(hyper, values, jnp.int32(at)) for hyper in hypers for at in (num_rounds - 1, 0))
         if all(_has_no_slope(config, hyper, data, margin) for hyper in ends):
             warn(
-                "The objective's gradients are zero in every row, so the trees will learn nothing. A loss sees one row "
-                "at a time, so a variance or a rank over rows is constant: for a loss that couples rows, give "
-                "Objective(gradients=...). Rounding and comparisons have no slope either. If the loss is flat only "
-                "where training starts, give Objective(start=...)."
+                "The objective's gradients are zero in every row, so the trees will learn nothing. Rounding and "
+                "comparisons have no slope. If the loss is flat only where training starts, give "
+                f"Objective(start=...). {coupling.ADVICE}"
             )
 
 

@@ -21,9 +21,9 @@ from pallas_kernels.runtime import backends
 from pallas_kernels.runtime.dispatch import Target, call_members, over_members
 
 MAX_HISTOGRAM_CELLS = 1 << 31
-_BATCH_CELLS = 1 << 30
+BATCH_CELLS = 1 << 30
 """Members are grown together while their histograms hold no more cells than this."""
-_MAX_BATCH = 4096
+MAX_BATCH = 4096
 
 
 class TreeInputs(NamedTuple):
@@ -162,7 +162,7 @@ class _Grow:
                 f"One tree's histograms would take {plan.histogram_cells / 2**28:.2f} GiB, but must take under 8. "
                 "Lower max_leaves, max_depth or max_bins, or use fewer features."
             )
-        most = min(_BATCH_CELLS // plan.histogram_cells, _MAX_BATCH // plan.outputs) if backend.parallel else 1
+        most = min(BATCH_CELLS // plan.histogram_cells, MAX_BATCH // plan.outputs) if backend.parallel else 1
         batches = -(-members // max(most, 1))
         size = -(-members // batches)
 

@@ -122,6 +122,16 @@ def _round(x: Array, noise: Array | np.float32) -> Array:
     return jnp.where(x < 0, -rounded, rounded)
 
 
+def to_integers(x: Array, count: int, axis: Axis) -> tuple[Array, Array, Array]:
+    """Each of float32[columns, rows] at the finest grain whose sums over `count` rows fit in int32.
+
+    Returns:
+        The nearest integers, each column's grain as a power of two, and whether the column is finite.
+    """
+    power, top = _int32_power(x, np.int32(count), axis)
+    return _round(floats.mul(x, floats.power_of_two(-power)[:, None]), np.float32(0.5)), power, top < 128
+
+
 def _split_bits(x: Array, power: Array, widths: tuple[int, ...]) -> list[Array]:
     """|x| / 2**power to the nearest whole number, as digits of these widths, lowest first, and then the rest."""
     size = floats.scale(jnp.abs(x), -power)

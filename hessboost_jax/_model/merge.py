@@ -13,13 +13,13 @@ from hessboost_jax._data.schema import Schema, level_numbers
 from hessboost_jax._model.key_space import Keys, unite_keys
 from hessboost_jax._model.model import Model, check_single
 from hessboost_jax._numerics import keys
-from hessboost_jax._numerics.pytrees import is_traced, pytree
+from hessboost_jax._numerics.pytrees import Replaceable, is_traced, pytree
 from hessboost_jax._programs.program import program, to_device
 from hessboost_jax._settings import checks
 
 
 @pytree
-class Lookup:
+class Lookup(Replaceable):
     """Bins in the terms of a model.
 
     Attributes:
@@ -27,11 +27,13 @@ class Lookup:
         level_of_bin: int32[categorical features, bins], or None: each bin's level number in the model, from 1. It is 0
             for bin 0 and for padding.
         bin_of_level: int32[categorical features, level numbers], or None: the reverse, 0 where the bins lack a level.
+        source: In a state, a uint32 checksum of the bins and the model's terms that this was made for.
     """
 
     edges: Array
     level_of_bin: Array | None
     bin_of_level: Array | None
+    source: Array | None = None
 
 
 def adopt(model: Model, bins: Bins) -> tuple[Model, Lookup]:

@@ -9,6 +9,7 @@ from jax import Array
 
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._numerics import floats
+from hessboost_jax._objectives import coupling
 from hessboost_jax._objectives.links import OutputSpec
 from hessboost_jax._objectives.resolved import ResolvedObjective, counted_rows, row_weights, usable_hessian
 from hessboost_jax._settings.functions import prediction_first
@@ -30,7 +31,16 @@ def custom(objective: Objective) -> ResolvedObjective:
 
     def loss(margin: Array, label: Any, params: Any) -> Array:
         assert objective.loss is not None
-        value = prediction_first(objective.loss)(margin, label, params)
+        function = prediction_first(objective.loss)
+        try:
+            value = function(margin, label, params)
+        except (IndexError, TypeError, ValueError) as error:
+            if coupling.shape_on_many_rows(function, margin, label, params) is None:
+                error.add_note(coupling.ADVICE)
+                raise
+            raise ValueError(
+                f"The loss takes many rows, but fails on one, whose margin has shape {margin.shape}. {coupling.ADVICE}"
+            ) from error
         if getattr(value, "shape", None) != () or not jnp.issubdtype(value.dtype, jnp.floating):
             raise ValueError(
                 f"The loss must return one float for one row, whose margin has shape {margin.shape}; it returned "
@@ -40,6 +50,9 @@ def custom(objective: Objective) -> ResolvedObjective:
         return floats.as_float(value)
 
     def row_derivatives(margin: Array, label: Any, params: Any) -> tuple[Array, Array]:
+        assert objective.loss is not None
+        if coupling.has_slope_only_across_rows(prediction_first(objective.loss), margin, label, params):
+            raise ValueError(f"The loss has gradients over many rows, but none in a single one. {coupling.ADVICE}")
         grad, curvature = jax.linearize(jax.grad(lambda point: loss(point, label, params)), margin)
         if head.flat:
             return grad, curvature(np.float32(1))

@@ -1,6 +1,9 @@
 """From a `Config` and a data set to the objective that trains on it."""
 
+import dataclasses
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from hessboost_jax._data import row_arrays
@@ -16,6 +19,8 @@ from hessboost_jax._sharding.part import Part
 
 def resolve_objective(config: Config, data: Dataset) -> ResolvedObjective:
     """The objective, once the shapes of the labels and the presence of queries suit it."""
+    if data.y is None:
+        raise TypeError("The objective needs labels, but y is None. Give y, or your own gradients to update or grow.")
     if isinstance(config.objective, Objective):
         return custom(config.objective)
     if not isinstance(data.y, jax.Array | np.ndarray):
@@ -24,6 +29,18 @@ def resolve_objective(config: Config, data: Dataset) -> ResolvedObjective:
     if definition.kind == "ranking" and data.queries is None:
         raise ValueError(f"objective={config.objective!r} needs group, one query id per row.")
     return definition.resolve(config, data.y.shape)
+
+
+def starting_objective(config: Config, data: Dataset) -> ResolvedObjective:
+    """The objective, for its head and its start. Without labels, that start is 0 unless an `Objective` has numbers."""
+    if data.y is not None:
+        return resolve_objective(config, data)
+    if isinstance(config.objective, Objective):
+        if callable(config.objective.start) and config.boost_from_average:
+            raise TypeError("The Objective's start function needs labels, but y is None. Give y, or numbers as start.")
+        return custom(config.objective)
+    objective = DEFINITIONS[config.objective].resolve(config, (data.num_rows,))
+    return dataclasses.replace(objective, start=lambda _: jnp.zeros(objective.head.outputs), good_labels=None)
 
 
 def check_labels(objective: ResolvedObjective, data: Dataset, name: str = "y") -> None:

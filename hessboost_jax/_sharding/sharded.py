@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from hessboost_jax._data import row_arrays
-from hessboost_jax._data.binning import hash_table
+from hessboost_jax._data.binning import hash_table, is_marked
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._data.queries import find_queries
 from hessboost_jax._numerics import hashing
@@ -83,6 +83,13 @@ class Sharded(Dataset):
         processes.agree(**_forms(own), changes=sorted(changes))
         sent = ownership.send(owners, self.placement, _places(ids), {name: _filled(own, name) for name in changes})
         return Sharded(dataclasses.replace(self.slots, **sent, weighted=own.weight is not None))
+
+    def take(self, index: ArrayLike) -> Dataset:
+        """Raises, as the rows would have to move between devices."""
+        raise ValueError(
+            "take cannot move rows between devices. Take them from the data set that was given to shard, and shard the "
+            "result; or keep all rows, and give the others weight 0 with replace."
+        )
 
     def __repr__(self) -> str:
         return (
@@ -335,8 +342,8 @@ def _hash_rows(words: Array, ids: Array) -> Array:
 
 def _joint_fingerprint(owners: ShardOwnership, data: Dataset, ids: np.ndarray) -> np.uint32:
     """The fingerprint that one process would have found for all the rows."""
-    shares = owners.processes.gather([int(_hash_rows(data.words, ids)), bool(data.fingerprint)])
+    shares = owners.processes.gather([int(_hash_rows(data.words, ids)), int(data.fingerprint)])
     value = np.uint32(sum(share for share, _ in owners.distinct(shares)) % 2**32)
     for table in jax.tree.leaves(data.bins):
         value = hashing.draw(value, np.asarray(hash_table(table)))
-    return value | np.uint32(1) if all(trusted for _, trusted in shares) else np.uint32(0)
+    return next((np.uint32(own) for _, own in shares if is_marked(np.uint32(own))), value | np.uint32(1))

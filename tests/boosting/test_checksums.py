@@ -17,7 +17,7 @@ from hessboost_jax._sharding.meshes import EVERYWHERE, on_each_device
 
 step = jax.jit(hb.train_step)
 X, Y, COLUMNS = runs.arrays("regression")
-OTHER_MODEL = r"edited or replaced.*init\(model=\.\.\.\)"
+OTHER_MODEL = r"edited or replaced.*rebind.*init\(model=\.\.\.\)"
 
 
 @pytest.fixture(scope="module")

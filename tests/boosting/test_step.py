@@ -162,3 +162,49 @@ def test_wrong_arguments_are_named(state, data):
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_update_needs_no_labels(data):
+    x, y, columns = runs.arrays("regression")
+    bare, config = hb.dataset(data.bins, x, **columns), runs.RUNS["regression"].config
+    assert_same_bytes(data.replace(y=None), bare)
+    state = runs.start("regression", bare)
+    assert not np.any(state.margin)
+    found = hb.update(state, bare, SAMPLED, -y, 1.0)
+    assert_same_bytes(found, step(state, data, SAMPLED))
+    assert found[0].round == 1
+    for call in (
+        lambda: hb.train_step(state, bare, SAMPLED),
+        lambda: hb.train(state, data, SAMPLED, 1, valid={"valid": bare}),
+        lambda: hb.fit(x, None),
+        lambda: hb.fit(x, y, valid=(x, None)),
+        lambda: hb.cross_validate(x, None, config, SAMPLED, split="stratified"),
+        lambda: hb.refit(state.model, x, None, config, SAMPLED),
+        lambda: hb.init(jax.random.key(0), hb.Config(objective=hb.Objective(max, start=max)), bare, 1),
+    ):
+        with pytest.raises(TypeError, match="needs labels"):
+            call()
+
+
+def test_without_labels_the_config_gives_the_outputs(data):
+    def margin(config):
+        return hb.init(jax.random.key(0), config, data.replace(y=None), 1).margin
+
+    assert jax.eval_shape(margin, hb.Config(objective="multiclass", num_classes=4)).shape == (ROWS, 4)
+    assert np.all(margin(hb.Config(objective=hb.Objective(max, outputs=2, start=(1, 2)))) == np.float32([[1, 2]]))
+
+
+def test_check_takes_the_statuses_that_a_scan_returns(state, data):
+    good, bad = step(state, data, SAMPLED)[1], step(state, *FAULTS["was not finite"](data))[1]
+    hb.check(good)
+    hb.check(np.zeros((2, 3), np.int32))
+    for given, message in [
+        (bad, "stopped: a gradient"),
+        (jax.tree.map(lambda *arrays: np.stack(arrays), good, bad, bad), r"2 of 3 statuses:\nfirst at \[1\]: a grad"),
+        (jnp.array([[0, 2, 2], [1, 1, 1]]), r"5 of 6.*\nfirst at \[0, 1\]: the tree buffer.*\nfirst at \[1, 0\]: a gr"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            hb.check(given)
+    for given in (state.margin, state.model, (state, good)):
+        with pytest.raises(TypeError, match="integer array of statuses"):
+            hb.check(given)

@@ -151,7 +151,6 @@ def test_rows_of_weight_zero_may_hold_anything(bins):
         ({"X": X.astype(str)}, TypeError, "X must be a dense array of real numbers"),
         ({"X": [[1, 2], [3]]}, ValueError, "X must be a rectangular array"),
         ({"bins": X}, TypeError, "bins must be a hessboost_jax.Bins"),
-        ({"y": None}, TypeError, "needs labels"),
         ({"y": {}}, TypeError, "needs labels"),
         ({"y": Y[:3]}, ValueError, r"y must have one entry for each of the 4 rows; got shape \(3,\)"),
         ({"y": 1.0}, ValueError, "y must have one entry"),

@@ -14,7 +14,7 @@ RNG = np.random.default_rng(0)
 X = RNG.normal(size=(200, 2)).astype(np.float32)
 Y = np.float32(X[:, 0] + RNG.normal(size=200) / 4)
 HUBER = hb.Config(objective="huber", max_leaves=4)
-VARIANCE = hb.Objective(lambda margin, y, _: jnp.var(margin - y))
+ROUNDED = hb.Objective(lambda margin, y, _: (jnp.round(margin) - y) ** 2)
 SQUARED = hb.Objective(lambda margin, y, _: (margin - y) ** 2, start=3)
 
 
@@ -57,14 +57,14 @@ def test_labels_that_are_fitted_already_are_no_reason_to_warn():
     assert not messages(squared, Y)
     assert not messages(squared, constant)
     assert not messages(squared, Y, margin=Y)
-    assert len(messages(hb.Config(objective=VARIANCE), constant)) == 1
+    assert len(messages(hb.Config(objective=ROUNDED), constant)) == 1
 
 
 @pytest.mark.parametrize(
     "objective",
     [
         hb.Objective(lambda margin, y, _: (margin[0] * margin[1] - y) ** 2, outputs=2),
-        slow(hb.Objective(lambda margin, y, _: (jnp.round(margin) - y) ** 2)),
+        slow(ROUNDED),
         slow(hb.Objective(gradients=lambda margin, y, weight, _: (weight == 0, 1 + 0 * margin))),
     ],
     ids=["saddle", "rounding", "only in rows of weight 0"],

@@ -13,7 +13,7 @@ from hessboost_jax._fit import diagnostics
 
 X, Y = runs.table(301, 0)
 ROW = np.arange(301)
-VARIANCE = hb.Objective(lambda margin, y, _: jnp.var(margin - y))
+ROUNDED = hb.Objective(lambda margin, y, _: (jnp.round(margin) - y) ** 2)
 
 
 def by_fit(x, y, config, hyper, **options):
@@ -60,7 +60,7 @@ def call_with(call, x=X, y=Y, config=None, hyper=None, **options):
         ({"y": Y + 1e7}, "Subtract their mean"),
         ({"y": np.where(ROW < 5, 0, Y + 1e7), "weight": ROW >= 5}, "Subtract their mean"),
         ({"y": 3000 * Y, "config": {"objective": "huber"}}, "huber_delta=0.9 is too small"),
-        ({"config": {"objective": VARIANCE}}, "gradients are zero in every row"),
+        ({"config": {"objective": ROUNDED}}, "gradients are zero in every row"),
         ({"y": ROW % 2, "config": {"objective": "lambdarank"}, "group": ROW % 30}, "No query has two rows"),
     ],
 )

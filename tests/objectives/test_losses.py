@@ -133,3 +133,33 @@ def test_a_loss_of_the_wrong_shape_says_what_would_work(objective, message):
 
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(step, small())
+
+
+def trace_a_step(loss):
+    def step(data):
+        config = hb.Config(objective=hb.Objective(loss))
+        return hb.train_step(hb.init(jax.random.key(0), config, data, 1), data, hb.Hyper(loss_params=2.0))
+
+    return jax.eval_shape(step, small())
+
+
+COUPLED = {
+    "a sort": lambda margin, y, _: jnp.sum(jnp.cumsum(margin[jnp.argsort(y)])),
+    "neighbours": lambda margin, y, _: jnp.sum((margin[1:] - margin[:-1]) ** 2),
+    "pairs": lambda margin, y, _: jnp.mean(jnp.exp(margin[:, None] - margin[None]) * (y[:, None] - y[None])),
+    "a variance": lambda margin, y, scale: scale * jnp.var(margin - y),
+    "a softmax over rows": lambda margin, y, _: -jnp.sum(y * (margin - jax.nn.logsumexp(margin))),
+    "a correlation": lambda margin, y, _: -jnp.mean((margin - margin.mean()) * y) / margin.std(),
+}
+
+
+@pytest.mark.parametrize("kind", COUPLED)
+def test_a_loss_that_couples_rows_points_to_gradients(kind):
+    with pytest.raises(ValueError, match=r"couples rows.*Objective\(gradients=\.\.\.\)"):
+        trace_a_step(COUPLED[kind])
+
+
+def test_a_loss_of_one_row_may_hold_a_reduction_and_keeps_its_own_errors():
+    trace_a_step(lambda margin, y, _: jnp.linalg.norm(jnp.atleast_1d(margin - y)))
+    with pytest.raises(TypeError, match="positional argument"):
+        trace_a_step(lambda margin, y: margin - y)

@@ -74,3 +74,33 @@ def test_a_sweep_with_early_stopping():
         return jax.vmap(member)(hypers, jax.random.split(jax.random.key(0), 4))
 
     assert on_both(run)[0].stopped.any()
+
+
+@pytest.mark.parametrize("name", ["categories", "vector-leaves", "quantiles"])
+def test_minibatches_in_halves(name):
+    index = np.random.default_rng(0).integers(0, runs.ROWS, (20, 500))
+
+    def run():
+        data = runs.datasets(name)[0]
+
+        def on_batch(state, index):
+            batch = data.take(index)
+            state = hb.rebind(state, batch)
+            tree, leaf = hb.grow(state, batch, runs.RUNS[name].hyper)
+            return hb.append(state, batch, tree, scale=0.7), leaf
+
+        return jax.lax.scan(on_batch, runs.start(name, data.take(index[0])), index)
+
+    assert on_both(run)[0].round == 20
+
+
+@pytest.mark.parametrize(("rows", "num_nodes"), [(2001, 300), (600_011, 1), (600_011, 7)])
+def test_histograms_of_floats(rows, num_nodes):
+    x, rng = runs.table(rows, 0)[0], np.random.default_rng(0)
+    values, node = rng.normal(size=(2, rows, 3)), rng.integers(0, num_nodes, rows) if num_nodes > 1 else None
+
+    def run():
+        data = hb.dataset(hb.fit_bins(x, categorical=(5, 6), max_bins=600), x)
+        return jax.vmap(lambda values: hb.histogram(data, values, node=node, num_nodes=num_nodes))(values)
+
+    assert np.isfinite(on_both(run)).all()

@@ -20,7 +20,7 @@ def public_functions():
             yield from ((f"{name}.{each}", getattr(value, each)) for each in value.__all__)
         elif not inspect.isclass(value):
             yield name, value
-    for method in (hb.Checkpoint.save, hb.Checkpoint.restore, hb.Dataset.replace):
+    for method in (hb.Checkpoint.save, hb.Checkpoint.restore, hb.Dataset.replace, hb.Dataset.take, hb.Bins.cuts):
         yield method.__qualname__, method
 
 
