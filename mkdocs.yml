@@ -13,6 +13,7 @@ nav:
   - Research:
       - sweeps.md
       - losses.md
+      - between-rounds.md
       - layers.md
       - soft-splits.md
       - ensembles.md

@@ -62,7 +62,7 @@ def add_marked(model: Model, reader: Reader, sums: Array, marked: Array) -> Arra
 
 def has_levels(model: Model, levels: Array | None) -> Array:
     """Whether the model numbers its levels as `levels` does, which has the same shape."""
-    return jnp.asarray(True) if levels is None else (levels == model.levels).all()
+    return jnp.asarray(True) if levels is None else jnp.all(levels == model.levels)
 
 
 def walkable_rounds(model: Model, bins: Bins, lookup: Lookup | None) -> Array:

@@ -112,10 +112,10 @@ def append(state: State, data: Dataset, tree: Model, *, scale: Scalar | ArrayLik
         The new state. If the round cannot be added, only `state.status` changes; see `check`.
 
     Examples:
-        >>> tree, _ = hb.grow(state, data, hb.Hyper(learning_rate=1.0))
+        >>> tree, _ = hb.grow(state, data, hb.Hyper())
         >>> new = hb.append(state, data, tree, scale=0.5)
-        >>> int(new.round), float(new.model.shrinkage[0])
-        (1, 0.5)
+        >>> print(new.round, new.model.shrinkage[0])
+        1 0.05
     """
     step.check_rows(state, data)
     mode_of(state.config).check_supports("grow")

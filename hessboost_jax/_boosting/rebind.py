@@ -58,10 +58,9 @@ def rebind(state: State, batch: Dataset, *, key: Array | None = None) -> State:
         The state, with the margins of `state.model` on these rows.
 
     Examples:
-        >>> state, _ = hb.train_step(state, data, hb.Hyper())
-        >>> moved = hb.rebind(state, data.take(np.arange(50)))
-        >>> int(moved.round), np.array_equal(moved.margin, state.margin[:50])
-        (1, True)
+        >>> moved = hb.rebind(state.replace(model=model), data.take(np.arange(50)))
+        >>> int(moved.round), np.array_equal(moved.margin, hb.predict(model, X)[:50])
+        (10, True)
     """
     _check(state, batch)
     run = _Run(*(getattr(state, name) for name in _Run._fields))

@@ -211,7 +211,8 @@ def boost(
 
 def given_gradients(state: State, grad: Array, hess: Array) -> Gradients:
     """What a round fits, from the result of `checked_gradients`."""
-    return Gradients(*map(state.model.head.by_output, (grad, usable_hessian(grad, hess))))
+    head = state.model.head
+    return Gradients(head.by_output(grad), head.by_output(usable_hessian(grad, hess)))
 
 
 def objective_gradients(

@@ -23,7 +23,7 @@ def _with_rows(tree: Any) -> Any:
 def shape_on_many_rows(loss: Loss, margin: Array, label: Any, params: Any) -> tuple[int, ...] | None:
     """The shape of the loss of many rows like this one; None if it cannot take them."""
     try:
-        return jax.eval_shape(lambda *rows: loss(*rows, params), *_with_rows((margin, label))).shape
+        return jax.eval_shape(lambda margins, labels: loss(margins, labels, params), *_with_rows((margin, label))).shape
     except Exception:
         return None
 

@@ -36,7 +36,7 @@ def in_halves(state, data, hyper, **gradients):
     return hb.append(state, data, hb.grow(state, data, hyper, **gradients)[0])
 
 
-@pytest.mark.parametrize("name", runs.slow_but(WITHOUT_DART, "regression", "vector-leaves"))
+@pytest.mark.parametrize("name", runs.slow_but(WITHOUT_DART, "regression", "categories"))
 def test_grow_then_append_has_the_bytes_of_train_in_every_round(name):
     data, x = runs.datasets(name)[0], runs.arrays(name)[0]
     state = runs.start(name, data)
@@ -85,11 +85,12 @@ def test_unused_leaves_may_hold_anything(state, data):
     assert_same_bytes(hb.append(state, data, hb.with_leaves(tree, values)), hb.append(state, data, tree))
 
 
-@pytest.mark.parametrize("name", ["vector-leaves", runs.slow("multiclass")])
+@pytest.mark.parametrize("name", ["multiclass", runs.slow("vector-leaves")])
 def test_a_scale_for_each_output(name):
     data, scale = runs.datasets(name)[0], np.float32([0.5, 0, -3])
     state = runs.start(name, data)
     tree = hb.grow(state, data, SAMPLED)[0]
+    assert_same_bytes(hb.append(state, data, tree), step(state, data, SAMPLED)[0])
     added = np.asarray(hb.predict(tree, runs.arrays(name)[0], raw=True)) * scale
     assert_same_bytes(hb.append(state, data, tree, scale=scale).margin, np.asarray(state.margin) + added)
 
@@ -134,9 +135,9 @@ def test_what_append_cannot_add_sets_the_status(state, data, tree):
 
 
 def test_a_tree_with_other_levels_sets_the_status():
-    data = runs.datasets("vector-leaves")[0]
-    state = runs.start("vector-leaves", data)
-    tree = hb.grow(state, data, SAMPLED)[0]
+    data = runs.datasets("categories")[0]
+    state = runs.start("categories", data)
+    tree = hb.grow(state, data, runs.RUNS["categories"].hyper)[0]
     with pytest.raises(ValueError, match="grown on other bins"):
         hb.check(hb.append(state, data, tree.replace(levels=tree.levels.at[0, 0].add(-1))))
 
@@ -186,7 +187,7 @@ def test_sharded_rows(name, explicit):
 
 def test_wrong_arguments_are_named(state, data, tree):
     dart = state.replace(config=state.config.replace(boosting="dart"))
-    coded = runs.trained("vector-leaves")[0].model
+    coded = runs.trained("categories")[0].model
     for call, error, message in [
         (lambda: hb.grow(dart, data, SAMPLED), ValueError, "cannot go with boosting='dart'"),
         (lambda: hb.append(dart, data, tree), ValueError, "cannot go with boosting='dart'"),

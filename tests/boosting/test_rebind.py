@@ -29,7 +29,7 @@ def assert_margins_are_predictions(state, x):
     assert_same_bytes(state.margin, hb.predict(state.model, x, raw=True))
 
 
-@pytest.mark.parametrize("name", runs.slow_but(runs.RUNS, "regression", "vector-leaves"))
+@pytest.mark.parametrize("name", runs.slow_but(runs.RUNS, "regression", "categories"))
 def test_unchanged_rows_change_no_bit(name):
     state = runs.trained(name)[0]
     assert_same_bytes(hb.rebind(state, runs.datasets(name)[0]), state)
@@ -133,29 +133,30 @@ def test_a_stream_after_other_bins_with_other_named_levels_and_wide_columns(star
 
 
 def test_other_levels_in_the_same_shapes_are_not_misread():
-    state, (x, y, columns) = runs.trained("vector-leaves")[0], runs.arrays("vector-leaves")
-    x = x + np.float32([0, 0, 0, 0, 0, 1, 0])
-    bins = hb.fit_bins(x, weight=columns["weight"], categorical=[5])
-    # Every level has moved to the next one's bin, and the edges are as before.
-    assert_margins_are_predictions(hb.rebind(state, hb.dataset(bins, x, y, **columns)), x)
+    state, (x, y, columns) = runs.trained("categories")[0], runs.arrays("categories")
+    # Every level of one column moves to the next one's bin, and the edges stay as they are.
+    x = x + np.float32([[0, 0, 0, 0, 0, 1, 0]])
+    bins = hb.fit_bins(x, weight=columns["weight"], categorical=[4, 5, 6])
+    batch = hb.dataset(bins, x, y, **columns, margin=hb.predict(state.model, x, raw=True))
+    assert_margins_are_predictions(hb.rebind(state, batch), x)
 
 
 def test_minibatches_with_categories_in_one_scan_come_close_to_the_full_batch():
-    name, traces = "vector-leaves", []
+    name, traces = "categories", []
     (data, valid), (x, y, columns) = runs.datasets(name), runs.arrays(name, runs.HELD_OUT, 1)
     index = np.random.default_rng(0).integers(0, ROWS, (ROUNDS, ROWS // 4))
 
     def on_batch(state, index):
         traces.append(index)
         batch = data.take(index)
-        return hb.train_step(hb.rebind(state, batch), batch, hb.Hyper(min_data_per_group=20))
+        return hb.train_step(hb.rebind(state, batch), batch, runs.RUNS[name].hyper.replace(subsample=1))
 
     state, infos = jax.lax.scan(on_batch, runs.start(name, data.take(index[0])), index)
     hb.check(infos)
     assert len(traces) == 1 and state.round == ROUNDS and np.any(np.asarray(state.model.trees.feature) == 5)
 
     def loss(model):
-        return -np.average(np.log(np.asarray(hb.predict(model, x))[np.arange(len(y)), y]), weights=columns["weight"])
+        return -np.average(np.log(np.abs(1 - y - np.asarray(hb.predict(model, x)))), weights=columns["weight"])
 
     assert loss(state.model) < 1.1 * loss(runs.trained(name)[0].model)
     assert_margins_are_predictions(hb.rebind(state, valid), x)
@@ -185,14 +186,14 @@ def test_onto_a_mesh_between_meshes_and_back(state, data, explicit):
 
 def test_wrong_arguments_are_named(state, data):
     narrow = hb.dataset(hb.fit_bins(X[:, :3]), X[:, :3], Y)
-    classes = state.replace(model=runs.trained("vector-leaves")[0].model)
+    classes = state.replace(model=runs.trained("categories")[0].model)
     for call, error, message in [
         (lambda: hb.rebind(state, X), TypeError, "batch must be a hessboost_jax.Dataset"),
         (lambda: hb.rebind(state, data, key=3), TypeError, "jax.random.key"),
         (lambda: hb.rebind(state, narrow), ValueError, "number of features: 7 in the model, 3 in the data"),
         (lambda: hb.rebind(state, data.replace(y=np.ones((ROWS, 2)))), ValueError, "labels need margins"),
         (lambda: hb.rebind(state, data.replace(margin=np.ones((ROWS, 2)))), ValueError, "margin must have shape"),
-        (lambda: hb.rebind(classes, data), ValueError, "labels need margins"),
+        (lambda: hb.rebind(classes, data), ValueError, "with the sigmoid link"),
         (lambda: hb.rebind(state.replace(model=state.model.replace(averaged=True)), data), ValueError, "forest"),
     ]:
         with pytest.raises(error, match=message):

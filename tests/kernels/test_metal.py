@@ -269,6 +269,20 @@ def test_what_reads_a_model_lowers_for_metal(function):
     assert_runs_on_metal(function, model, runs.table(50, 2)[0])
 
 
+@slow
+def test_the_calls_between_rounds_lower_for_metal():
+    def function(state, data, hyper, index):
+        batch = data.take(index)
+        state = hb.rebind(state, batch)
+        tree, leaf = hb.grow(state, batch, hyper)
+        return hb.append(state, batch, tree), hb.histogram(batch, batch.weight, node=leaf[:, 0], num_nodes=15)
+
+    data = runs.datasets("categories")[0]
+    arguments = runs.start("categories", data), data, runs.RUNS["categories"].hyper, np.arange(900, dtype=np.int32)
+    assert_runs_on_metal(function, *arguments)
+    runs.assert_same_bytes(metal.stand_in(function)(*arguments), jax.jit(function)(*arguments))
+
+
 def test_the_copy_by_column_lowers_for_metal():
     assert_runs_on_metal(Packing(3).by_column, jax.ShapeDtypeStruct((1 << 18, 4), jnp.int32))
 
