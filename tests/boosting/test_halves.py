@@ -14,7 +14,8 @@ import hessboost_jax as hb
 
 step = jax.jit(hb.train_step)
 X, Y, COLUMNS = runs.arrays("regression")
-WITHOUT_DART = [name for name, run in runs.RUNS.items() if run.config.boosting != "dart"]
+NAMES = [name for name in runs.RUNS if not name.endswith(("-dart", "-depthwise"))]
+"""Every precision and objective but Huber's. Several of them grow depth-wise too."""
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +37,7 @@ def in_halves(state, data, hyper, **gradients):
     return hb.append(state, data, hb.grow(state, data, hyper, **gradients)[0])
 
 
-@pytest.mark.parametrize("name", runs.slow_but(WITHOUT_DART, "regression", "categories"))
+@pytest.mark.parametrize("name", runs.slow_but(NAMES, "regression", "categories"))
 def test_grow_then_append_has_the_bytes_of_train_in_every_round(name):
     data, x = runs.datasets(name)[0], runs.arrays(name)[0]
     state = runs.start(name, data)
@@ -48,6 +49,16 @@ def test_grow_then_append_has_the_bytes_of_train_in_every_round(name):
     assert_same_bytes(leaf, hb.leaf_index(tree, x))
     if not tree.averaged:
         assert_same_bytes(state.margin, np.asarray(before.margin) + np.asarray(hb.predict(tree, x, raw=True)))
+
+
+@pytest.mark.slow
+def test_huber_in_bins_of_two_bytes():
+    run, data = runs.RUNS["huber-dart"], runs.datasets("huber-dart")[0]
+    state = hb.init(jax.random.key(0), run.config.replace(boosting="gbdt"), data, 5)
+    for _ in range(5):
+        state, found = step(state, data, run.hyper)[0], in_halves(state, data, run.hyper)
+        assert_same_bytes(found, state)
+    assert state.round == 5
 
 
 def test_with_gradients_the_pair_is_update(state, data):
@@ -179,7 +190,7 @@ def test_sharded_rows(name, explicit):
         state = in_halves(runs.start(name, data), data, hyper)
         tree, leaf = hb.grow(state, data, hyper)
         state = hb.append(state, data, tree, scale=0.5)
-        state = in_halves(state, data, hyper, grad=np.asarray(state.margin) - 1, hess=2.0)
+        state = in_halves(state, data.replace(y=None), hyper, grad=np.asarray(state.margin) - 1, hess=2.0)
         found.append((tree, leaf, state.model, state.margin, state.status))
     assert_same_bytes(*found)
     assert state.round == 3

@@ -12,6 +12,7 @@ import hessboost_jax as hb
 
 step = jax.jit(hb.train_step)
 X, Y, COLUMNS = runs.arrays("regression")
+NAMES = [name for name in runs.RUNS if not name.endswith("-depthwise")]
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +30,7 @@ def assert_margins_are_predictions(state, x):
     assert_same_bytes(state.margin, hb.predict(state.model, x, raw=True))
 
 
-@pytest.mark.parametrize("name", runs.slow_but(runs.RUNS, "regression", "categories"))
+@pytest.mark.parametrize("name", runs.slow_but(NAMES, "regression", "categories"))
 def test_unchanged_rows_change_no_bit(name):
     state = runs.trained(name)[0]
     assert_same_bytes(hb.rebind(state, runs.datasets(name)[0]), state)
