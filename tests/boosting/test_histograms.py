@@ -2,6 +2,7 @@
 
 import functools
 
+import cards
 import jax
 import numpy as np
 import pytest
@@ -116,3 +117,13 @@ def test_wrong_arguments_are_named():
             hb.histogram(given, **{"values": ones, "node": node, "num_nodes": 5} | changes)
     with pytest.raises(TypeError, match="stop_gradient"):
         jax.eval_shape(jax.grad(lambda values: hb.histogram(data, values).sum()), ones)
+
+
+@cards.needs_kernels
+def test_on_cuda_a_sweep_is_one_call_of_the_kernel_for_each_width_of_column():
+    def sums(data, values):
+        return hb.histogram(data, values, node=np.arange(ROWS) % 5, num_nodes=5)
+
+    with cards.mocked("H100"):
+        traced = jax.jit(jax.vmap(sums, (None, 0))).trace(table()[1], np.ones((3, ROWS), np.float32))
+        assert cards.kernels(traced.lower(lowering_platforms=("cuda",)).as_text()) == ["histogram"] * 2
