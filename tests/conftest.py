@@ -7,7 +7,7 @@ import tempfile
 
 import pytest
 
-LONG_FILES = ("test_notebooks", "test_docs", "test_processes", "test_crashes", "test_install")
+LONG_FILES = ("test_devices", "test_notebooks", "test_docs", "test_processes", "test_crashes", "test_install")
 
 
 def pytest_addoption(parser):

@@ -149,4 +149,4 @@ def bare_rows(schema: Schema, x: Any, rows: int) -> np.ndarray | jax.Array:
         return x.on_device(rows)
     x = prepare(schema, x)
     x, missing = (x[:, :-1].view(np.int32), keys.MISSING) if schema.needs_encoding else (x, np.float32("nan"))
-    return x if len(x) == rows else np.concatenate([x, np.full((rows - len(x), x.shape[1]), missing)])
+    return x if len(x) == rows else np.concatenate([x, np.broadcast_to(missing, (rows - len(x), x.shape[1]))])

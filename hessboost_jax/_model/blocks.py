@@ -93,7 +93,8 @@ def in_blocks(
             kept[work.axis] = slice(wanted - first, rows - first)
             if (axis := work.rounds_axis) is not None:
                 kept[axis] = slice(part.shape[axis] // max(padded.max_rounds, 1) * model.max_rounds)
-            return part[tuple(kept)].copy()
+            # A view would hold on to the spare rounds.
+            return part[tuple(kept)] if axis is None else part[tuple(kept)].copy()
 
         return jax.tree.map(cut, jax.device_get(send(first)))
 

@@ -14,6 +14,7 @@ ADVICE = (
     "Objective(gradients=...), which sees them all."
 )
 _ROWS = 11
+_SCALES = np.array([1, -1, 10, -10, 1e3, -1e3, 1e6, -1e6], np.float32)
 
 
 def _with_rows(tree: Any) -> Any:
@@ -43,7 +44,10 @@ def has_slope_only_across_rows(loss: Loss, margin: Array, label: Any, params: An
         return (values if jnp.issubdtype(like.dtype, jnp.floating) else values.round()).astype(like.dtype)
 
     def slopes(margins: Array, labels: Any, params: Any) -> tuple[Array, Array]:
-        return jax.vmap(jax.grad(loss), (0, 0, None))(margins, labels, params), jax.grad(loss)(margins, labels, params)
+        # Far-off margins too, as a sound loss may be flat near its label.
+        by_row = jax.vmap(jax.grad(loss), (0, 0, None))
+        alone = jax.vmap(by_row, (0, None, None))(margins[None] * _SCALES[:, None], labels, params)
+        return alone, jax.grad(loss)(margins, labels, params)
 
     try:
         arguments = jax.tree.map(made_up, (*_with_rows((margin, label)), jax.eval_shape(lambda: params)))

@@ -19,11 +19,12 @@ def resident(values: list[Any]) -> list[Any]:
     if not is_top_level():
         return values
     config: Any = jax.config
-    options = config.jax_default_device, config.jax_enable_x64
-
-    def of(place: int, value: float) -> jax.Array:
-        if _sent(place, value, *options).is_deleted():  # A caller has donated it.
-            _sent.cache_clear()
-        return _sent(place, value, *options)
-
-    return [of(place, value) if type(value) is float else value for place, value in enumerate(values)]
+    device, x64 = config.jax_default_device, config.jax_enable_x64
+    found = list(values)
+    for place, value in enumerate(values):
+        if type(value) is float:
+            found[place] = _sent(place, value, device, x64)
+            if found[place].is_deleted():  # A caller has donated it.
+                _sent.cache_clear()
+                return resident(values)
+    return found

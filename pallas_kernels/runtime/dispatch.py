@@ -4,6 +4,7 @@
 the one that is lowered. Its batching rule turns each level of `vmap` into more members of the same call.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax._src import config
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
@@ -84,7 +86,8 @@ def _lower(platform: str | None, context: Any, *arrays: Any, call: _Call) -> Any
 
     # Under `shard_map`, a type may say how it varies between devices. Neither the kernels nor the loops keep that.
     context = context.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype, x.weak_type) for x in context.avals_in])
-    return mlir.lower_fun(run, multiple_results=True)(context, *arrays)
+    with getattr(config, "_check_vma", contextlib.nullcontext)(False):
+        return mlir.lower_fun(run, multiple_results=True)(context, *arrays)
 
 
 def _batch(arrays: list[Array], axes: list[int | None], *, call: _Call) -> tuple[list[Array], list[int]]:

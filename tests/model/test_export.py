@@ -17,6 +17,7 @@ from jax import export
 
 import hessboost_jax as hb
 from hessboost_jax._objectives.links import OutputSpec
+from pallas_kernels.runtime import backends
 
 pytest.importorskip("flatbuffers")
 
@@ -124,3 +125,19 @@ def test_soft_predictions_export_for_any_number_of_rows():
     predictor = export.deserialize(serialised(lambda x: hb.soft_predict(model, x, 0.3), "rows, 7"))
     # Float32 sums in other blocks.
     np.testing.assert_allclose(predictor.call(X[:64]), hb.soft_predict(model, X[:64], 0.3), atol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 333])
+def test_the_walk_of_an_accelerator_with_the_rows_left_open(monkeypatch, rows):
+    """An export for the CPU holds it if the backend is portable."""
+    monkeypatch.setattr("pallas_kernels.forest.blocked._CHUNK_ROWS", 200)
+    monkeypatch.setattr("hessboost_jax._model.walks.backends.choose", lambda *_: backends.load("portable", "cpu"))
+    model = forest(3, size=200)
+
+    def outputs(x):
+        slopes = jax.grad(lambda leaves: hb.predict(hb.with_leaves(model, leaves), x).sum())(model.leaves)
+        return hb.predict(model, x), hb.leaf_index(model, x), slopes
+
+    found = export.deserialize(serialised(outputs, "rows, 7")).call(X[:rows])
+    monkeypatch.undo()
+    runs.assert_same_bytes(found, outputs(X[:rows]))

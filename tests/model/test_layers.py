@@ -2,6 +2,7 @@
 
 import functools
 
+import cards
 import forests
 import jax
 import jax.numpy as jnp
@@ -82,6 +83,11 @@ def test_under_a_callers_shard_map():
 
     mapped = jax.shard_map(on_device, mesh=mesh, in_specs=(jax.P(), rows), out_specs=(rows, jax.P()))
     runs.assert_same_bytes(jax.jit(mapped)(model.leaves, X), (hb.predict(model, X), jax.grad(score)(model.leaves, X)))
+    if jax.__version_info__ >= (0, 10):
+        with cards.mocked("H100"):
+            traced = jax.jit(mapped).trace(model.leaves, np.tile(X, (40, 1)))
+            found = cards.kernels(traced.lower(lowering_platforms=("cuda",)).as_text(), cards.LOWERINGS[0])
+        assert set(found) == {"walk_forest", "sum_leaves"}
 
 
 def test_an_adamw_step_over_a_whole_model_moves_no_split():

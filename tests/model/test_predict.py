@@ -48,6 +48,7 @@ def test_leaves_stages_stacks_and_gradients(backend_name, options):
 def test_the_walk_in_blocks_of_trees(monkeypatch, options):
     """It is the one of exports for an accelerator. On the CPU, the portable backend takes it."""
     monkeypatch.setattr(blocked, "_MOST_TREES", 6)
+    monkeypatch.setattr(blocked, "_CHUNK_ROWS", 200)
     monkeypatch.setattr(summation, "_BLOCK_CELLS", 3000)
     check_every_walk("portable", 301, options)
 

@@ -161,5 +161,6 @@ def test_a_loss_that_couples_rows_points_to_gradients(kind):
 
 def test_a_loss_of_one_row_may_hold_a_reduction_and_keeps_its_own_errors():
     trace_a_step(lambda margin, y, _: jnp.linalg.norm(jnp.atleast_1d(margin - y)))
+    trace_a_step(lambda margin, y, _: jax.nn.relu(jnp.abs(margin - y).sum() - 2))
     with pytest.raises(TypeError, match="positional argument"):
         trace_a_step(lambda margin, y: margin - y)
