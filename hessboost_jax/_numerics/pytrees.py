@@ -5,6 +5,7 @@ from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
+from jax._src import tree_util
 from jax.sharding import NamedSharding
 
 T = TypeVar("T")
@@ -19,17 +20,18 @@ def static(**options: Any) -> Any:
 def pytree(cls: type[T]) -> type[T]:
     """Makes a class a frozen dataclass and a pytree. Rebuilding one from its leaves skips `__post_init__`.
 
-    A method `_as_children` may stand in for reading the traced fields.
+    A method `_for_dispatch(children)` may swap the children for equal ones that a compiled function takes faster.
     """
     cls = dataclasses.dataclass(frozen=True, eq=False, kw_only=True, repr="__repr__" not in vars(cls))(cls)
     fields = dataclasses.fields(cls)  # type: ignore[arg-type]
     fixed = [field.name for field in fields if field.metadata.get("static")]
     traced = [field.name for field in fields if field.name not in fixed]
     paths = [jax.tree_util.GetAttrKey(name) for name in traced]
-    as_children = getattr(cls, "_as_children", None)
 
     def flatten(value: T) -> tuple[list[Any], tuple[Any, ...]]:
-        children = as_children(value) if as_children else [getattr(value, name) for name in traced]
+        # As stored, and not as a descriptor shows them. An old pickle may lack a field, which then has its default.
+        stored = vars(value)
+        children = [stored[name] if name in stored else getattr(value, name) for name in traced]
         return children, tuple(getattr(value, name) for name in fixed)
 
     def flatten_with_paths(value: T) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
@@ -41,7 +43,19 @@ def pytree(cls: type[T]) -> type[T]:
         vars(value).update(zip(fixed + traced, (*structure, *children), strict=True))
         return value
 
-    jax.tree_util.register_pytree_with_keys(cls, flatten_with_paths, unflatten, flatten)
+    def flatten_for_dispatch(value: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        children, structure = flatten(value)
+        return value._for_dispatch(children), structure
+
+    if not (hasattr(cls, "_for_dispatch") and (0, 10) <= jax.__version_info__ < (0, 13)):
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_paths, unflatten, flatten)
+        return cls
+    # The fast path of `jit` has a private registry, so `jax.tree` and the libraries built on it never see the swap.
+    internals: Any = tree_util
+    for registry in internals._all_registries:
+        own = flatten_for_dispatch if registry is internals.dispatch_registry else flatten
+        registry.register_node(cls, own, unflatten, flatten_with_paths)
+    internals._registry[cls] = internals._RegistryEntry(flatten, unflatten)
     return cls
 
 

@@ -21,6 +21,7 @@ from jax.stages import Compiled
 
 from hessboost_jax._numerics.pytrees import has_mesh
 from hessboost_jax._programs import kept, naming, store
+from hessboost_jax._programs.scalars import resident
 
 R = TypeVar("R")
 
@@ -99,7 +100,7 @@ class Program(Generic[R]):
         leaves, call = self._describe(args)
         if call is None:
             return self.jitted(*args)
-        return self._executable(call, leaves, background=False).compiled.result()(*leaves)
+        return self._executable(call, leaves, background=False).compiled.result()(*resident(leaves))
 
     def start(self, *args: Any) -> R:
         """Traces now, and compiles in another thread. Any array may be a `jax.ShapeDtypeStruct`, as the results are."""

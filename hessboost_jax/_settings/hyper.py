@@ -5,7 +5,6 @@
 
 import dataclasses
 import math
-import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -15,6 +14,7 @@ import numpy as np
 
 from hessboost_jax._numerics import floats
 from hessboost_jax._numerics.pytrees import pytree
+from hessboost_jax._programs.program import is_top_level
 from hessboost_jax._programs.scalars import resident
 from hessboost_jax._typing import PyTree, Scalar
 
@@ -77,9 +77,6 @@ RANGES = {
     "skip_drop": _Range(0, 1),
     "max_drop": _COUNT,
 }
-
-_HAS_RUN = threading.Event()
-"""Until a computation has taken a `Hyper`, flattening one must not start JAX's backend."""
 
 
 @pytree
@@ -160,10 +157,9 @@ class Hyper:
         # From the stored values, as a traced count that is NaN would read as an integer in range.
         return type(self)(**vars(self) | changes)
 
-    def _as_children(self) -> list[Any]:
+    def _for_dispatch(self, children: list[Any]) -> list[Any]:
         """Sending each Python number to a GPU in each call would take several times as long as a small round."""
-        numbers = [vars(self)[name] for name in RANGES]
-        return [*(resident(numbers) if _HAS_RUN.is_set() else numbers), self.loss_params]
+        return resident(children) if is_top_level() else children
 
     def __repr__(self) -> str:
         fields = [(field.name, getattr(self, field.name), field.default) for field in dataclasses.fields(self)]  # type: ignore[arg-type]
@@ -216,7 +212,6 @@ def _checked(name: str, value: Any, allowed: _Range) -> Any:
 
 def on_device(hyper: Hyper) -> tuple[Hyper, jax.Array]:
     """`hyper` with float32 and int32 scalars for fields, and whether all are in range. Counts are rounded down."""
-    _HAS_RUN.set()
     values, in_range = {}, jnp.asarray(True)
     for name, allowed in RANGES.items():
         value = jnp.asarray(vars(hyper)[name])

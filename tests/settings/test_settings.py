@@ -134,6 +134,7 @@ def test_the_leaves_of_a_hyper_are_floats_and_its_counts_read_as_integers():
     assert not jax.jit(lambda n: on_device(Hyper(max_drop=n).replace(reg_alpha=1))[1])(np.nan)
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="older JAX is sent the numbers")
 def test_a_jitted_function_is_sent_no_number_twice():
     read = jax.jit(lambda hyper: on_device(hyper)[0].learning_rate)
     read(Hyper())
@@ -142,8 +143,15 @@ def test_a_jitted_function_is_sent_no_number_twice():
     with jax.transfer_guard_host_to_device("disallow_explicit"):
         found = read(Hyper(learning_rate=0.25))
     assert found == 0.25
-    jax.jit(lambda hyper: jax.tree.map(jax.numpy.negative, hyper), donate_argnums=0)(Hyper(learning_rate=0.25))
-    assert read(Hyper(learning_rate=0.25)) == 0.25
+    assert {type(leaf) for leaf in jax.tree.leaves(Hyper())} == {float}  # So Equinox keeps them from an optimiser.
+
+
+def test_hypers_can_be_donated():
+    add = jax.jit(lambda *pair: [jax.tree.map(jnp.add, *pair), pair[1]], donate_argnums=(0, 1))
+    hyper = Hyper(learning_rate=0.25)
+    for other in (hyper, Hyper(), hyper, Hyper()):
+        total = add(hyper, other)[0]
+        assert total.learning_rate == np.float32(0.25 + other.learning_rate) and total.max_drop == 100
 
 
 def test_every_field_of_hyper_is_checked():
