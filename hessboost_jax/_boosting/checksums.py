@@ -82,6 +82,11 @@ def of_terms(model: Model, bins: Bins) -> Array:
     return total
 
 
+def of_lookup(model: Model, bins: Bins, first_walkable: Array) -> Array:
+    """uint32[2], for `Lookup.source`: `of_terms`, and `of_model` for the rounds that a given margin stands for."""
+    return jnp.stack([of_terms(model, bins), of_model(model.replace(num_rounds=first_walkable))])
+
+
 def _share(words: Array, ids: Array, counted: Array) -> Array:
     return jnp.where(counted[:, None], _cells(words, hashing.draw(0, ids)), 0).sum(dtype=jnp.uint32)
 

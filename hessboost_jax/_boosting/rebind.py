@@ -51,7 +51,8 @@ def rebind(state: State, batch: Dataset, *, key: Array | None = None) -> State:
     Args:
         state: The run.
         batch: The rows of the next steps. If some rounds were grown on other bins, `batch.margin` must hold their raw
-            predictions: those of `state.model` as it was when `init` or `rebind` first met the bins of `batch`.
+            predictions: those of `state.model` as it was when `init` or `rebind` first met the bins of `batch`. To
+            edit those rounds, use `init(model=...)`.
         key: From `jax.random.key`. It replaces the key of `init`, so that copies of a state go different ways.
 
     Returns:
@@ -130,14 +131,13 @@ def _rebind(run: _Run, config: Config, data: Dataset, adopted: bool) -> tuple[St
     model, lookup = with_room(run.model, run.model.max_rounds, config.leaf_limit), run.lookup
     model, data = refuse_derivatives((model, data))
     foreign = ~binned.walkable_rounds(model, data.bins, lookup) & traversal.rounds_between(model, 0, model.max_rounds)
-    source = checksums.of_terms(model, data.bins)
     if adopted:
         assert lookup is not None
         first, faults = model.num_rounds, flag(Fault.LEVELS_FULL, lacks_levels(lookup, data.bins))
-        lookup = lookup.replace(source=source)
+        lookup = lookup.replace(source=checksums.of_lookup(model, data.bins, first))
     else:
         first = jnp.minimum(run.first_walkable, model.num_rounds)
-        faults = _faults_of_lookup(model, data.bins, lookup, source, foreign, first)
+        faults = _faults_of_lookup(model, data.bins, lookup, foreign, first)
     first = jnp.where(foreign.any(), first, 0)
     faults |= flag(Fault.NO_MARGIN, (faults == 0) & (first > 0) & (data.margin is None)) | marked_faults(data)
     origin, sums = binned.walk(model, data, lookup, first)
@@ -146,16 +146,15 @@ def _rebind(run: _Run, config: Config, data: Dataset, adopted: bool) -> tuple[St
     return new_state(jnp.asarray(run.seed), config, data, model, sums, status, origin, **rest), faults
 
 
-def _faults_of_lookup(
-    model: Model, bins: Bins, lookup: Lookup | None, source: Array, foreign: Array, first: Array
-) -> Array:
+def _faults_of_lookup(model: Model, bins: Bins, lookup: Lookup | None, foreign: Array, first: Array) -> Array:
     """What keeps binned rows from walking the rounds from `first` on, with the lookup that the run has."""
     stray = (foreign & traversal.rounds_between(model, first, model.max_rounds)).any()
     if lookup is None:
         return flag(Fault.NEW_BINS, stray | ~binned.has_levels(model, bins.levels))
     # A pickle may hold a lookup without a source, which is then not known to be for these bins or for others.
     known = lookup.source is not None
-    other = jnp.asarray(known and lookup.source != source)
-    unusable = other | stray | (not known)
+    found = checksums.of_lookup(model, bins, first)
+    other, edited = jnp.zeros(2, bool) if lookup.source is None else lookup.source != found
+    unusable = other | stray | (edited & (first > 0) & foreign.any()) | (not known)
     # In the same bins a margin stands for the first rounds only, so it must not be taken for that of all.
     return jnp.where(unusable & ~other & (first > 0), np.int32(Fault.OTHER_SPLITS), flag(Fault.NEW_BINS, unusable))

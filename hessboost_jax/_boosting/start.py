@@ -228,7 +228,7 @@ def warm_start(
         sums = binned.add_marked(model, binned.read_bins(data, lookup), origin, rounds)
     status |= flag(Fault.NO_MARGIN, (first > 0) & (margin is None))
     status |= flag(Fault.LEVELS_FULL, lacks_levels(lookup, data.bins))
-    lookup = lookup.replace(source=checksums.of_terms(model, data.bins))
+    lookup = lookup.replace(source=checksums.of_lookup(model, data.bins, first))
     state = new_state(seed, config, data, model, sums, status, first_walkable=first, origin=origin, lookup=lookup)
     return state.replace(began_from=began_from)
 

@@ -62,7 +62,8 @@ MESSAGES = {
     ),
     Fault.NO_MARGIN: (
         "the model given to init or rebind splits between these bins' edges, so its raw predictions are needed: pass "
-        "them as margin= to init, and to dataset for each validation set and each batch of rebind"
+        "them as margin= to init, and to dataset for each validation set and each batch of rebind. Leave out the "
+        "rounds that were grown on these bins since"
     ),
     Fault.INDEX: "an index given to take was out of range",
     Fault.NOT_A_ROUND: "the tree given to append is not one round that starts from margin 0, as grow makes it",
@@ -73,8 +74,8 @@ MESSAGES = {
         "with the run's bins, or call rebind outside jit and vmap"
     ),
     Fault.OTHER_SPLITS: (
-        "rebind cannot walk the rounds after those that the batch's margin stands for. Make a new state with "
-        "init(model=..., margin=...)"
+        "rebind cannot walk the rounds after those that the batch's margin stands for, or those were edited. Make a "
+        "new state with init(model=..., margin=...)"
     ),
 }
 

@@ -27,7 +27,7 @@ class Lookup(Replaceable):
         level_of_bin: int32[categorical features, bins], or None: each bin's level number in the model, from 1. It is 0
             for bin 0 and for padding.
         bin_of_level: int32[categorical features, level numbers], or None: the reverse, 0 where the bins lack a level.
-        source: In a state, a uint32 checksum of the bins and the model's terms that this was made for.
+        source: In a state, checksums of the bins and the model that this was made for.
     """
 
     edges: Array

@@ -82,6 +82,8 @@ def test_other_bins_need_the_margin_of_the_earlier_rounds(state):
     moved = hb.rebind(state, batch)
     assert_margins_are_predictions(moved, x)
     assert_same_bytes(hb.rebind(moved, batch), moved)
+    with pytest.raises(ValueError, match="those were edited"):
+        hb.rebind(moved.replace(model=hb.with_leaves(moved.model, moved.model.leaves / 2)), batch)
 
 
 @pytest.mark.slow
