@@ -21,7 +21,7 @@ from jax.interpreters import ad, batching, mlir
 from hessboost_jax._numerics import floats, sums
 from pallas_kernels.forest.xla import take
 from pallas_kernels.runtime import backends
-from pallas_kernels.runtime.dispatch import Target, call_members
+from pallas_kernels.runtime.dispatch import Target, call_members, over_batch
 
 _KERNEL_ROWS = 2048
 """A block of the kernel takes at least so many."""
@@ -102,10 +102,12 @@ def _transpose(cotangent: Any, _: Any, leaf: Array, *, how: _Totals, to_rows: bo
 
 
 def _batch(arrays: tuple[Array, Array], axes: tuple[int | None, int | None], **params: Any) -> tuple[Array, int]:
-    size = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
-    x, leaf = (batching.bdim_at_front(x, axis, size) for x, axis in zip(arrays, axes, strict=True))
-    result = _move.bind(lax.collapse(x, 0, 2), lax.collapse(leaf, 0, 2), **params)
-    return result.reshape(*x.shape[:3], result.shape[2]), 0
+    def as_trees(size: int, *arrays: Array) -> Array:
+        x, leaf = (lax.broadcast(x, (size,)) if axis is None else x for x, axis in zip(arrays, axes, strict=True))
+        result = _move.bind(lax.collapse(x, 0, 2), lax.collapse(leaf, 0, 2), **params)
+        return result.reshape(*x.shape[:3], result.shape[2])
+
+    return over_batch(as_trees, arrays, axes), 0
 
 
 _move.def_impl(_evaluate)
@@ -119,7 +121,8 @@ def row_values(values: Array, leaf: Array, backend: str) -> Array:
     """float32[rounds, outputs, rows] from values [rounds, trees, leaves, k] and leaves [rounds, trees, rows]."""
     by_leaf, how = lax.collapse(values, 0, 2).swapaxes(1, 2), _Totals(values.shape[2], backend, exact=False)
     by_row = _bind(by_leaf, lax.collapse(leaf, 0, 2), how, to_rows=True)
-    return by_row.reshape(len(values), values.shape[1] * values.shape[3], leaf.shape[2])
+    # In two steps, as under an explicit mesh a reshape may split axes or merge them, but not both.
+    return lax.collapse(by_row.reshape(*values.shape[:2], *by_row.shape[1:]), 1, 3)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))

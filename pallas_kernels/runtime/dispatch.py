@@ -7,7 +7,7 @@ the one that is lowered. Its batching rule turns each level of `vmap` into more 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax._src import config
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
+from jax.sharding import NamedSharding, PartitionSpec
 
 from pallas_kernels.runtime.metal import metal_platform
 
@@ -74,7 +75,12 @@ def _run(*arrays: Array, call: _Call) -> Any:
 
 @_call.def_abstract_eval
 def _shapes(*arrays: Any, call: _Call) -> list[Any]:
-    return [jax.core.ShapedArray((arrays[-1].shape[0], *result.shape), result.dtype) for result in call.results]
+    # A later `vmap` over an explicit axis must find that axis in the mesh of the results' types.
+    meshes = [x.sharding.mesh for x in arrays] if hasattr(jax, "shard_map") else []
+    placed: Any = next(
+        ({"sharding": NamedSharding(mesh, PartitionSpec())} for mesh in meshes if mesh.explicit_axes), {}
+    )
+    return [jax.core.ShapedArray((arrays[-1].shape[0], *each.shape), each.dtype, **placed) for each in call.results]
 
 
 def _lower(platform: str | None, context: Any, *arrays: Any, call: _Call) -> Any:
@@ -90,9 +96,36 @@ def _lower(platform: str | None, context: Any, *arrays: Any, call: _Call) -> Any
         return mlir.lower_fun(run, multiple_results=True)(context, *arrays)
 
 
-def _batch(arrays: list[Array], axes: list[int | None], *, call: _Call) -> tuple[list[Array], list[int]]:
-    size = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
+def over_batch(rule: Callable[..., Any], arrays: Sequence[Array], axes: Sequence[int | None]) -> Any:
+    """`rule(size, *arrays)` for a batching rule, with the batch first in its results and in each array that has it.
+
+    If the batch is divided over a mesh's explicit axes, each device takes its own part: JAX cannot tell how the result
+    of merging or indexing such an axis would lie.
+    """
     moved = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes, strict=True)]
+    batched = [place for place, axis in enumerate(axes) if axis is not None]
+
+    def run(*arrays: Array) -> Any:
+        return rule(arrays[batched[0]].shape[0], *arrays)
+
+    shardings = [jax.typeof(moved[place]).sharding for place in batched] if hasattr(jax, "shard_map") else []
+    if (divided := next((each for each in shardings if each.spec and each.spec[0]), None)) is None:
+        return run(*moved)
+    mesh, spec = divided.mesh, PartitionSpec(divided.spec[0])
+    specs = tuple(PartitionSpec() if axis is None else spec for axis in axes)
+    moved = [jax.sharding.reshard(x, NamedSharding(mesh, own)) for x, own in zip(moved, specs, strict=True)]
+    names = set(mesh.explicit_axes)
+    return jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=spec, axis_names=names, check_vma=False)(*moved)
+
+
+def _batch(arrays: list[Array], axes: list[int | None], *, call: _Call) -> tuple[list[Array], list[int]]:
+    return over_batch(functools.partial(_as_members, call, axes), arrays, axes), [0] * len(call.results)
+
+
+def _as_members(call: _Call, axes: list[int | None], size: int, *moved: Array) -> list[Array]:
+    members = moved[-1].shape[axes[-1] is not None]
+    if size == 0:
+        return [jnp.zeros((0, members, *each.shape), each.dtype) for each in call.results]
     if any(axis is not None for axis in axes[: call.shared]):
 
         def one(index: Array) -> list[Array]:
@@ -100,13 +133,10 @@ def _batch(arrays: list[Array], axes: list[int | None], *, call: _Call) -> tuple
                 *(x if axis is None else x[index] for x, axis in zip(moved, axes, strict=True)), call=call
             )
 
-        results = lax.map(one, jnp.arange(size))
-    else:
-        own = zip(moved[call.shared :], axes[call.shared :], strict=True)
-        folded = [lax.collapse(lax.broadcast(x, (size,)) if axis is None else x, 0, 2) for x, axis in own]
-        results = _call.bind(*moved[: call.shared], *folded, call=call)
-        results = [x.reshape(size, x.shape[0] // size, *x.shape[1:]) for x in results]
-    return results, [0] * len(results)
+        return lax.map(one, jnp.arange(size))
+    own = zip(moved[call.shared :], axes[call.shared :], strict=True)
+    folded = [lax.collapse(lax.broadcast(x, (size,)) if axis is None else x, 0, 2) for x, axis in own]
+    return [x.reshape(size, members, *x.shape[1:]) for x in _call.bind(*moved[: call.shared], *folded, call=call)]
 
 
 batching.primitive_batchers[_call] = _batch

@@ -110,6 +110,7 @@ def test_vmap_over_rows_and_models_and_empty_input():
     stack = jax.tree.map(lambda *arrays: np.stack(arrays), *models)
     np.testing.assert_array_equal(jax.vmap(by_rows, (0, None))(stack, x.reshape(4, 6, 7)).reshape(2, 24, 3), expected)
     assert hb.predict(models[0], x[:0]).shape == (0, 3)
+    assert jax.vmap(hb.predict_stages, (None, 0))(models[0], x[:0]).shape == (0, 7, 3)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])

@@ -48,6 +48,20 @@ def test_models_of_a_sweep_predict_where_they_lie():
     assert_same_bytes(np.asarray(found)[3], hb.predict(MODEL, X))
 
 
+@pytest.mark.parametrize("rows", [None, "rows"])
+@pytest.mark.parametrize("predict", [hb.predict, hb.predict_stages])
+def test_gradients_for_members_on_an_explicit_axis(predict, rows):
+    def gradient(leaves, x):
+        return jax.grad(lambda leaves: (predict(hb.with_leaves(MODEL, leaves), x, raw=True) ** 2).sum())(leaves)
+
+    leaves, grid = np.stack([MODEL.leaves * k for k in range(4)]), mesh(4, 2, explicit=True)
+    with jax.set_mesh(grid):
+        given = jax.device_put(leaves, PartitionSpec("members")), jax.device_put(X, PartitionSpec(rows))
+        found = jax.jit(jax.vmap(gradient, (0, None)))(*given)
+    # Floats, added in another order.
+    np.testing.assert_allclose(np.asarray(found)[3], gradient(leaves[3], X), rtol=1e-4, atol=1e-2)
+
+
 def test_rows_stay_repeated_along_other_axes():
     x = divided(2, 4)
     assert hb.predict(MODEL, x).sharding.is_equivalent_to(x.sharding, 2)
