@@ -9,12 +9,14 @@ import warnings
 
 import cards
 import jax
+import numpy as np
 import paths
 import pytest
 import runs
 from cards import kernels, needs_kernels
 
 import hessboost_jax as hb
+from hessboost_jax._data.schema import Schema
 from hessboost_jax._grower import grower
 from hessboost_jax._model.model import empty_model
 from pallas_kernels.runtime import backends, cpu_loops, lowerings
@@ -107,8 +109,8 @@ def test_prediction_lowers_for_cuda_with_its_kernel(name):
 @pytest.mark.parametrize(("leaves", "expected"), [(1 << 16, ["walk_forest"]), ((1 << 16) + 1, [])])
 def test_the_walk_leaves_trees_that_its_nodes_cannot_number_to_xla(leaves, expected):
     def predict(state, *_):
-        model = empty_model(state.model.schema, state.model.head, state.model.base, None, (1, 1, leaves, 1), False)
-        return hb.predict(model, runs.table(5, 0)[0])
+        model = empty_model(Schema(1 << 13), state.model.head, state.model.base, None, (1, 1, leaves, 1), False)
+        return hb.predict(model, np.zeros((5, 1 << 13), np.float32))
 
     assert kernels(lower("cuda", function=predict)) == expected
 
