@@ -70,15 +70,11 @@ def _fixed_point(backend: backends.Backend, x: Array, leaf: Array, leaves: int) 
     return jnp.where(top < 128, floats.scale(totals, top - 47), np.float32("nan"))
 
 
-def _totals(x: Array, leaf: Array, how: _Totals) -> Array:
-    if 0 in x.shape:
-        return jnp.zeros((*x.shape[:2], how.leaves), jnp.float32)
-    return call_members(how, None, (x, leaf), jax.ShapeDtypeStruct((x.shape[1], how.leaves), jnp.float32))
-
-
 def _evaluate(x: Array, leaf: Array, *, how: _Totals, to_rows: bool) -> Array:
+    if 0 in leaf.shape:
+        return jnp.zeros((*x.shape[:2], leaf.shape[1] if to_rows else how.leaves), jnp.float32)
     if not to_rows:
-        return _totals(x, leaf, how)
+        return call_members(how, None, (x, leaf), jax.ShapeDtypeStruct((x.shape[1], how.leaves), jnp.float32))
     tree, column = (lax.broadcasted_iota(jnp.int32, (*x.shape[:2], 1), axis) for axis in range(2))
     return take(x, tree, column, leaf[:, None])
 

@@ -36,9 +36,17 @@ def _sum(walker: Walker, values: Array, trees: Trees, keys: Array, base: Array, 
 @_sum.defjvp
 def _(walker: Walker, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     (values, trees, keys, _, start, stop), sums = primals, _sum(walker, *primals)
-    (rounds, count, _, per_leaf), rows = values.shape, keys.shape[0]
-    if not rounds:
+    if not len(values):
         return sums, jnp.zeros_like(sums)
+    add = functools.partial(_add_in_any_order, walker, trees, keys, start, stop, jnp.zeros_like(sums))
+    return sums, jax.jvp(add, (values,), tangents[:1])[1]
+
+
+def _add_in_any_order(
+    walker: Walker, trees: Trees, keys: Array, start: Array, stop: Array, zeros: Array, values: Array
+) -> Array:
+    """The sum of the rounds in a form that can be transposed."""
+    (rounds, count, _, per_leaf), rows = values.shape, keys.shape[0]
     most = _BLOCK_CELLS // max(1, count * per_leaf * rows) if isinstance(rows, int) else _OPEN_BLOCK_ROUNDS
     blocks = -(-rounds // max(1, most))
 
@@ -54,8 +62,8 @@ def _(walker: Walker, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tu
     number = jnp.arange(rounds, dtype=jnp.int32)[:, None]
     used = (number >= start) & (number < stop)
     # A tree of depth 0 is not walked.
-    forest = trees.replace(depth=jnp.where(used, trees.depth, 0)), jnp.where(used[..., None, None], tangents[0], 0)
-    return sums, lax.scan(add_block, jnp.zeros_like(sums), jax.tree.map(in_blocks, forest))[0]
+    forest = trees.replace(depth=jnp.where(used, trees.depth, 0)), jnp.where(used[..., None, None], values, 0)
+    return lax.scan(add_block, zeros, jax.tree.map(in_blocks, forest))[0]
 
 
 def sum_stages(model: Model, keys: Array, backend: str) -> Array:

@@ -1,6 +1,8 @@
 """Frozen dataclasses as pytrees, and questions about the arrays in them."""
 
 import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
@@ -47,16 +49,29 @@ def pytree(cls: type[T]) -> type[T]:
         children, structure = flatten(value)
         return value._for_dispatch(children), structure
 
-    if not (hasattr(cls, "_for_dispatch") and (0, 10) <= jax.__version_info__ < (0, 13)):
+    with _own_dispatch(cls, flatten_for_dispatch, unflatten) if hasattr(cls, "_for_dispatch") else nullcontext():
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_paths, unflatten, flatten)
-        return cls
-    # The fast path of `jit` has a private registry, so `jax.tree` and the libraries built on it never see the swap.
-    internals: Any = tree_util
-    for registry in internals._all_registries:
-        own = flatten_for_dispatch if registry is internals.dispatch_registry else flatten
-        registry.register_node(cls, own, unflatten, flatten_with_paths)
-    internals._registry[cls] = internals._RegistryEntry(flatten, unflatten)
     return cls
+
+
+@contextmanager
+def _own_dispatch(cls: type, flatten: Any, unflatten: Any) -> Iterator[None]:
+    """Registers `cls` with the fast path of `jit`, and keeps the public registration out of that private registry.
+
+    So `jax.tree`, and the libraries that are built on it, never see this `flatten`. It does nothing on a JAX whose
+    registries are not known.
+    """
+    internals: Any = tree_util
+    registries, fast = getattr(internals, "_all_registries", ()), getattr(internals, "dispatch_registry", None)
+    if fast not in registries or jax.__version_info__ >= (0, 13):
+        yield
+        return
+    internals.dispatch_registry.register_node(cls, flatten, unflatten, None)
+    internals._all_registries = tuple(each for each in registries if each is not fast)
+    try:
+        yield
+    finally:
+        internals._all_registries = registries
 
 
 class Replaceable:

@@ -86,7 +86,7 @@ def test_under_a_callers_shard_map():
     if jax.__version_info__ >= (0, 10):
         with cards.mocked("H100"):
             traced = jax.jit(mapped).trace(model.leaves, np.tile(X, (40, 1)))
-            found = cards.kernels(traced.lower(lowering_platforms=("cuda",)).as_text(), cards.LOWERINGS[0])
+            found = cards.kernels(traced.lower(lowering_platforms=("cuda",)).as_text())
         assert set(found) == {"walk_forest", "sum_leaves"}
 
 
