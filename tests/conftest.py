@@ -7,7 +7,7 @@ import tempfile
 
 import pytest
 
-LONG_FILES = ("test_devices", "test_notebooks", "test_docs", "test_processes", "test_crashes", "test_install")
+LONG_FILES = ("test_notebooks", "test_docs", "test_processes", "test_crashes", "test_install")
 
 
 def pytest_addoption(parser):
@@ -56,6 +56,12 @@ def pytest_report_header():
 def pytest_collection_modifyitems(config, items):
     # Files of a few long tests go first, so that no worker is left alone with one at the end.
     items.sort(key=lambda item: item.path.stem not in LONG_FILES)
+    if config.getoption("--gpu"):
+        # Each of these compiles for both devices. Spread out, they fall to all the workers.
+        longest = [item for item in items if item.path.stem == "test_devices"]
+        items[:] = [item for item in items if item.path.stem != "test_devices"]
+        for number, item in enumerate(longest):
+            items.insert(number * len(items) // len(longest), item)
     for marker in ("gpu", "slow"):
         for item in items:
             if item.get_closest_marker(marker) and not config.getoption(f"--{marker}"):

@@ -100,7 +100,7 @@ def test_an_export_that_takes_the_model_serves_another_model_in_another_process(
     (tmp_path / "predictor").write_bytes(exported.serialize())
     hb.save(other, tmp_path / "model.hb")
     np.save(tmp_path / "x.npy", x)
-    environment = os.environ | {"PYTHONPATH": str(paths.ROOT)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(paths.ROOT), *sys.path])}
     subprocess.run([sys.executable, "-c", MODEL_LOADER], cwd=tmp_path, env=environment, check=True, timeout=300)
     runs.assert_same_bytes(np.load(tmp_path / "results.npy"), hb.predict(other, x))
 
