@@ -27,6 +27,7 @@ from hessboost_jax._data.schema import (
 )
 from hessboost_jax._data.series import Column
 from hessboost_jax._data.sparse import Sparse
+from hessboost_jax._data.sparse_edges import few_valued_edges
 from hessboost_jax._numerics import floats, hashing, keys
 from hessboost_jax._numerics.pytrees import is_traced, off_mesh, pytree, static
 from hessboost_jax._programs.program import program, to_device
@@ -361,11 +362,19 @@ def _fit_on_host(
         few = rare.few_values(schema, feature, *given, *limits) if params.rare_values else None
         return few or _choose(schema, params, feature, *given)
 
-    sample = sample_columns(x, *_sample(len(x), weight, seed, params.size, np, picked))
+    picked, counts = _sample(len(x), weight, seed, params.size, np, picked)
+    if isinstance(x, Sparse) and params.rare_values:
+        edges, settled = few_valued_edges(x, weight, np.count_nonzero(counts), schema, params.max_bins)
+    else:
+        edges, settled = np.full((x.shape[1], params.max_bins), keys.BEYOND), np.zeros(x.shape[1], bool)
+    features = np.flatnonzero(~settled).tolist()
+    sample = sample_columns(Sparse(x.matrix[:, features]) if settled.any() else x, picked, counts)
     # Short columns would keep the threads waiting for Python's lock.
     length = x.matrix.nnz * params.size // math.prod(x.shape) if isinstance(x, Sparse) else params.size
     threads = threads_for(length * x.shape[1]) if length >= _LONG_COLUMN else 1
-    chosen = dict(enumerate(in_threads(choose_unless_few, enumerate(sample), threads)))
+    chosen = dict(
+        zip(features, in_threads(choose_unless_few, zip(features, sample, strict=True), threads), strict=True)
+    )
     few = {feature: each for feature, each in chosen.items() if not isinstance(each, _Choice)}
     for feature, given in rare.with_rare_values(x, weight, few, schema):
         chosen[feature] = _choose(schema, params, feature, *given)
@@ -377,7 +386,9 @@ def _fit_on_host(
         labels={feature: each.labels for feature, each in chosen.items() if each.labels is not None},
         times={feature: each.kind for feature, each in chosen.items() if each.kind in TIME_KINDS},
     )
-    edges = np.stack([_first_keys(0, params.max_bins) if each.categorical else each.keys for each in chosen.values()])
+    for feature, each in chosen.items():
+        if not each.categorical:
+            edges[feature] = each.keys
     return schema, edges, np.stack([chosen[each].keys for each in schema.categorical]) if schema.categorical else None
 
 

@@ -40,6 +40,26 @@ def test_bins_are_those_of_the_dense_array(form, options):
     assert matrix.nnz == stored
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_few_valued_columns_get_the_bins_of_the_dense_array(seed):
+    rng = np.random.default_rng(seed)
+    dtype = [np.float64, np.float32, np.int64][seed % 3]
+    pool = [1, 2, 3, -1, -7, 0, 2**24, 2**24 + 1, 2**60, 2**60 + 1]
+    if dtype is not np.int64:
+        pool += [0.1, 0.1 + 1e-12, 0.5, -0.0, 1e-42, -1e-40, 3e38, np.inf, -np.inf, np.nan]
+    pool = np.array(pool, dtype)
+    x = np.stack([rng.choice(rng.choice(pool, rng.integers(1, 7)), 120) for _ in range(40)], 1)
+    stored = np.nonzero(rng.random(x.shape) < rng.choice([0, 0.02, 0.2, 0.9, 1], (1, 40)))
+    matrix = sparse.csr_array((x[stored], stored), x.shape)
+    options = {
+        "max_bins": int(rng.choice([3, 5, 255])),
+        "sample_size": int(rng.choice([10, 60, 1000])),
+        "missing": [None, 0, 0.1, 2**24 + 1][rng.integers(4)],
+        "weight": [None, rng.integers(0, 3, 120)][rng.integers(2)],
+    }
+    assert_same(hb.fit_bins(matrix, **options), hb.fit_bins(matrix.toarray(), **options))
+
+
 @pytest.mark.parametrize("dtype", [bool, np.int64])
 def test_other_types_and_wide_columns(dtype):
     x = np.where(X[:, :3] > 0, 2**60 + np.arange(ROWS)[:, None] % 5, 0).astype(dtype)
