@@ -364,7 +364,7 @@ def _fit_on_host(
 
     picked, counts = _sample(len(x), weight, seed, params.size, np, picked)
     if isinstance(x, Sparse) and params.rare_values:
-        edges, settled = few_valued_edges(x, weight, np.count_nonzero(counts), schema, params.max_bins)
+        edges, settled = few_valued_edges(x, weight, int(np.count_nonzero(counts)), schema, params.max_bins)
     else:
         edges, settled = np.full((x.shape[1], params.max_bins), keys.BEYOND), np.zeros(x.shape[1], bool)
     features = np.flatnonzero(~settled).tolist()
