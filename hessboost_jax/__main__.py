@@ -13,7 +13,8 @@ import numpy as np
 
 import hessboost_jax as hb
 from hessboost_jax._typing import BackendName
-from pallas_kernels.runtime import backends
+from pallas_kernels import native
+from pallas_kernels.runtime import backends, cores, lowerings
 from pallas_kernels.runtime.dispatch import Target
 
 EXPECTED = "907e2a2c8dd6c543"
@@ -48,14 +49,23 @@ def _report(device: Any, backend: BackendName) -> str:
     return digest
 
 
+def _cpu_backend() -> str:
+    try:
+        native.library()
+    except lowerings.Unavailable as error:
+        return f"cannot run, as {error}."
+    return f"loaded, with up to {cores.allowed()} threads"
+
+
 def _compare(backend: BackendName) -> bool:
     print(f"hessboost_jax {hb.__version__}, JAX {jax.__version__}, Python {platform.python_version()}")
     print(f"System: {platform.system()} {platform.release()} on {platform.machine()}")
     for each in jax.local_devices():
         print(f"Device {each.id}: {each.device_kind} ({_platform(each)})")
+    print(f"The cpu backend: {_cpu_backend()}")
     device = jax.local_devices()[0]
     digests = [_report(device, backend)]
-    if device.platform == "cpu" and backend in ("auto", "xla"):
+    if device.platform == "cpu" and backend in ("auto", "cpu", "xla"):
         print("JAX is using no accelerator, so only the CPU is checked.")
     else:
         try:

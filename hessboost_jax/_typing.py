@@ -43,6 +43,6 @@ PyTree: TypeAlias = Any
 """Arrays in any nesting of containers that JAX knows."""
 Integer: TypeAlias = int | np.integer | np.ndarray | jax.Array
 """One whole number, which may be traced."""
-BackendName: TypeAlias = Literal["auto", "triton", "mosaic", "xla", "portable"]
+BackendName: TypeAlias = Literal["auto", "triton", "mosaic", "cpu", "xla", "portable"]
 ImportanceKind: TypeAlias = Literal["gain", "count"]
 PathLike: TypeAlias = str | os.PathLike[str]

@@ -67,9 +67,9 @@ class Packing:
     def by_column(self, words: Array) -> Array | None:
         """uint8[4 * words, rows padded to 512]: a copy for routing, which reads one column of many rows.
 
-        It is None where it would not pay: for few rows, for long ones, and with wide columns.
+        It is None where it would not pay: for few rows, for long or sparse ones, and with wide columns.
         """
-        if len(words) < 1 << 18 or self.words > 16 or self.wide:
+        if words.shape[0] < 1 << 18 or not 0 < words.shape[1] <= 16 or self.wide:
             return None
         return jnp.pad(metal_safe(lambda x: x.view(jnp.uint8), words).T, ((0, 0), (0, -len(words) % 512)))
 

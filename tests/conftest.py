@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import pathlib
 import tempfile
 
 import pytest
@@ -13,6 +14,7 @@ LONG_FILES = ("test_notebooks", "test_docs", "test_processes", "test_crashes", "
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on a CUDA device, and fail without one")
     parser.addoption("--quick-compile", action="store_true", help="compile for the CPU without optimising")
+    parser.addoption("--library", type=pathlib.Path, help="another build of the cpu backend, as with a sanitizer")
     parser.addoption("--slow", action="store_true", help="also run the tests that take many minutes")
 
 
@@ -40,6 +42,10 @@ def pytest_configure(config):
         if jax.__version_info__[:2] == (0, 10):
             flags.append("--xla_cpu_use_fusion_emitters=false")
         os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags])
+    if library := config.getoption("--library"):
+        from pallas_kernels import native
+
+        native.PATH = library
     if config.getoption("--gpu"):
         try:
             jax.devices("cuda")
@@ -75,8 +81,21 @@ def _no_kept_programs_of_patched_code(request):
         request.getfixturevalue("monkeypatch").setenv("HESSBOOST_JAX_CACHE", "off")
 
 
+@pytest.fixture(scope="session")
+def cpp():
+    """The cpu backend's library. A build that failed is an error, and no reason to skip."""
+    import jax
+
+    from pallas_kernels import native
+
+    if jax.default_backend() != "cpu" or jax.__version_info__ < (0, 10):
+        pytest.skip("the cpu backend is for a CPU with JAX 0.10 or newer")
+    return native.library()
+
+
 @pytest.fixture(
-    scope="session", params=["xla", "emulated", *(pytest.param(k, marks=pytest.mark.gpu) for k in ("triton", "mosaic"))]
+    scope="session",
+    params=["xla", "cpu", "emulated", *(pytest.param(k, marks=pytest.mark.gpu) for k in ("triton", "mosaic"))],
 )
 def backend(request):
     """Each implementation of the operations. With no GPU, the kernels run in an emulator."""
@@ -87,6 +106,8 @@ def backend(request):
 
     if request.param == "triton" and "triton" not in cards.LOWERINGS:
         pytest.skip("this JAX has no Pallas Triton")
+    if request.param == "cpu":
+        request.getfixturevalue("cpp")
     if request.param != "emulated":
         return backends.load(request.param, jax.default_backend())
     if jax.default_backend() != "cpu" or jax.__version_info__ < (0, 10):

@@ -1,5 +1,8 @@
 """A model's trees over binned rows, and a grown tree in the model's terms."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,13 +11,15 @@ from jax import Array, lax
 from hessboost_jax import portable
 from hessboost_jax._data.bins import Bins
 from hessboost_jax._data.dataset import Dataset
-from hessboost_jax._grower.grower import BinnedTree
+from hessboost_jax._grower.tree import BinnedTree
 from hessboost_jax._model import traversal
 from hessboost_jax._model.merge import Lookup, look_up, real_levels
 from hessboost_jax._model.model import Model
 from hessboost_jax._numerics import floats, keys
+from pallas_kernels.forest import cpu
 from pallas_kernels.forest.xla import Reader, gather_leaves, round_leaves, take
 from pallas_kernels.packing import pack_bits, read_field, unpack_bits, word_of
+from pallas_kernels.runtime import cpu_choice
 from pallas_kernels.split_search import last_left_bin, missing_goes_left
 
 
@@ -42,7 +47,7 @@ def read_bins(data: Dataset, lookup: Lookup | None) -> Reader:
     return Reader(read, data.num_rows, layout.is_categorical)
 
 
-def round_values(model: Model, reader: Reader, number: Array) -> Array:
+def _round_values(model: Model, reader: Reader, number: Array) -> Array:
     """float32[outputs, rows]: what one round adds."""
     trees, values = jax.tree.map(
         lambda x: lax.dynamic_index_in_dim(x, number, keepdims=False), (model.trees, model.leaves)
@@ -50,14 +55,42 @@ def round_values(model: Model, reader: Reader, number: Array) -> Array:
     return gather_leaves(floats.flush(values), round_leaves(trees, reader))
 
 
-def add_marked(model: Model, reader: Reader, sums: Array, marked: Array) -> Array:
-    """Adds the marked rounds to `sums` in order, at no cost for the others."""
-    place = jnp.cumsum(marked, dtype=jnp.int32)
+def _add_in_cpp(model: Model, data: Dataset, lookup: Lookup | None, sums: Array, marked: Array) -> Array:
+    layout, edges = data.bins.layout, data.bins.edges if lookup is None else lookup.edges
+    rows = data.words, layout.fields, edges, None if lookup is None else lookup.level_of_bin
+    return cpu.add_binned_rounds(model.trees, model.leaves, marked, sums, *rows, layout.is_categorical)
+
+
+def _add_in_turn(model: Model, data: Dataset, lookup: Lookup | None, sums: Array, marked: Array) -> Array:
+    reader, place = read_bins(data, lookup), jnp.cumsum(marked, dtype=jnp.int32)
 
     def add(done: Array, sums: Array) -> Array:
-        return sums + round_values(model, reader, (place <= done).sum(dtype=jnp.int32))
+        return sums + _round_values(model, reader, (place <= done).sum(dtype=jnp.int32))
 
     return lax.fori_loop(np.int32(0), place[-1], add, sums)
+
+
+def add_marked(model: Model, data: Dataset, lookup: Lookup | None, sums: Array, marked: Array, backend: str) -> Array:
+    """Adds the marked rounds to the `sums` of these rows in order, at no cost for the others."""
+    return _either(backend, _add_in_cpp, _add_in_turn, model, data, lookup, sums, marked)
+
+
+def add_last(model: Model, data: Dataset, lookup: Lookup | None, sums: Array, wanted: Array, backend: str) -> Array:
+    """Adds the model's last round if that is `wanted`. Unlike `add_marked`, it takes an accelerator no loop."""
+
+    def in_cpp(model: Model, data: Dataset, lookup: Lookup | None, sums: Array, wanted: Array) -> Array:
+        last = traversal.rounds_between(model, model.num_rounds - 1, model.num_rounds)
+        return _add_in_cpp(model, data, lookup, sums, last & wanted)
+
+    def plain(model: Model, data: Dataset, lookup: Lookup | None, sums: Array, wanted: Array) -> Array:
+        values = _round_values(model, read_bins(data, lookup), jnp.maximum(model.num_rounds - 1, 0))
+        return jnp.where(wanted, sums + values, sums)
+
+    return _either(backend, in_cpp, plain, model, data, lookup, sums, wanted)
+
+
+def _either(backend: str, in_cpp: Callable[..., Array], plain: Callable[..., Array], *args: Any) -> Array:
+    return cpu_choice.choose(in_cpp, plain, args[3], *args, wanted=backend in ("auto", "cpu"))
 
 
 def has_levels(model: Model, levels: Array | None) -> Array:
@@ -92,11 +125,13 @@ def origin_sums(model: Model, first_walkable: Array, margin: Array | None, rows:
     return jnp.where(first_walkable == 0, start, given)
 
 
-def walk(model: Model, data: Dataset, lookup: Lookup | None, first_walkable: Array) -> tuple[Array, Array]:
+def walk(
+    model: Model, data: Dataset, lookup: Lookup | None, first_walkable: Array, backend: str
+) -> tuple[Array, Array]:
     """The sums of these rows before the first walkable round, which come from `data.margin`, and after the last."""
     origin = origin_sums(model, first_walkable, data.margin, data.num_rows)
     rounds = traversal.rounds_between(model, first_walkable, model.max_rounds)
-    return origin, add_marked(model, read_bins(data, lookup), origin, rounds)
+    return origin, add_marked(model, data, lookup, origin, rounds, backend)
 
 
 def split_terms(tree: BinnedTree, model: Model, bins: Bins, lookup: Lookup | None) -> dict[str, Array | None]:

@@ -17,6 +17,7 @@ from hessboost_jax._numerics.pytrees import Replaceable, pytree
 from hessboost_jax._programs.program import program
 from hessboost_jax._sharding.part import Part, total_rows
 from pallas_kernels.forest.xla import take
+from pallas_kernels.sparse_rows import SparseRows
 
 UNKNOWN = np.uint32(0)
 """The checksum of rows that a state has not seen yet. All others are odd."""
@@ -101,7 +102,7 @@ def _with_bins(share: Array, data: Dataset) -> Array:
 def of_sample(data: Dataset) -> Array:
     """Of the bins, and of `SAMPLE_ROWS` binned rows at even distances from the first to the last."""
     rows = total_rows(data)
-    if rows <= SAMPLE_ROWS:
+    if rows <= SAMPLE_ROWS or isinstance(data.words, SparseRows):
         return of_rows(data)
     ids, own = jnp.asarray(np.linspace(0, rows - 1, SAMPLE_ROWS).astype(np.int32)), data.row_ids
     scattered = isinstance(data, Part) and data.placement.ids is not None
@@ -114,6 +115,8 @@ def of_sample(data: Dataset) -> Array:
 
 def of_rows(data: Dataset) -> Array:
     """Of the bins and all binned rows."""
+    if isinstance(data.words, SparseRows):  # Only `fit` makes them, and no caller can reach them there.
+        return data.fingerprint
     slots, own = data.num_rows, data.row_ids
     # In blocks, as the CPU's compiler would store the hash of every cell before adding them up.
     size = max(1, _BLOCK_CELLS // max(1, data.words.shape[1]))

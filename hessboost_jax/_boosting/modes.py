@@ -100,7 +100,7 @@ class Dart(Gbdt):
     def margins_for_gradients(self, state: State, data: Dataset, hyper: Hyper, enabled: Array) -> tuple[Array, Array]:
         dropped = _drop_rounds(state, hyper) & enabled
         # Adding to the negated sums subtracts the dropped rounds.
-        return -binned.add_marked(state.model, binned.read_bins(data, state.lookup), -state.sums, dropped), dropped
+        return -binned.add_marked(state.model, data, state.lookup, -state.sums, dropped, state.config.backend), dropped
 
     def shrinkage(self, hyper: Hyper, dropped: Array | None) -> Array:
         assert dropped is not None
@@ -114,7 +114,7 @@ class Dart(Gbdt):
         # The sums are taken again in the order of the rounds, so that they keep the bits of `predict`.
         rounds = rounds_between(model, state.first_walkable, model.max_rounds) & (count > 0)
         start = jnp.where(count > 0, state.origin, state.sums)
-        sums = binned.add_marked(model, binned.read_bins(data, state.lookup), start, rounds)
+        sums = binned.add_marked(model, data, state.lookup, start, rounds, state.config.backend)
         return state.replace(model=model, sums=sums)
 
 

@@ -107,7 +107,7 @@ def fit_round(
         jnp.arange(count, dtype=jnp.int32), grad, hess
     )
     num_levels = None if data.bins.levels is None else (data.bins.levels != keys.BEYOND).sum(1, jnp.int32)
-    grown = grow(plan, BinnedRows(data.words, columns, num_levels), inputs)
+    grown = grow(plan, BinnedRows(data.words, columns, num_levels, data.bins.edges), inputs)
 
     bounds, gain, hessian = over_members(lambda *own: _in_real_units(plan, *own))(grown, integers)
     tree = grown.tree

@@ -225,7 +225,7 @@ def warm_start(
         sums = floats.flush(model.head.by_output(margin))
     else:
         rounds = traversal.rounds_between(model, first, max_rounds)
-        sums = binned.add_marked(model, binned.read_bins(data, lookup), origin, rounds)
+        sums = binned.add_marked(model, data, lookup, origin, rounds, config.backend)
     status |= flag(Fault.NO_MARGIN, (first > 0) & (margin is None))
     status |= flag(Fault.LEVELS_FULL, lacks_levels(lookup, data.bins))
     lookup = lookup.replace(source=checksums.of_lookup(model, data.bins, first))

@@ -115,15 +115,14 @@ def set_faults(state: State, data: Dataset, rows: Dataset) -> Array:
 @per_shard(SumsOf("data"), state=Role.STATE_WITHOUT_ROWS)
 def sums_of(state: State, data: Dataset) -> Array:
     """What `State.sums` would be for these rows."""
-    return binned.walk(state.model, data, state.lookup, state.first_walkable)[1]
+    return binned.walk(state.model, data, state.lookup, state.first_walkable, state.config.backend)[1]
 
 
 def updated_sums(state: State, rows: Dataset, sums: Array, added: Array) -> Array:
     """A set's sums after a step, which `added` a round or not."""
     if mode_of(state.config).rescales:
         return sums_of(state, rows)
-    values = binned.round_values(state.model, binned.read_bins(rows, state.lookup), jnp.maximum(state.round - 1, 0))
-    return jnp.where(added, sums + values, sums)
+    return binned.add_last(state.model, rows, state.lookup, sums, added, state.config.backend)
 
 
 def scores_of(state: State, rows: Dataset, sums: Array, hyper: Hyper, metrics: Any) -> list[Array]:

@@ -98,12 +98,15 @@ def _bin_device_rows(bins: Bins, x: Array, rows: int) -> tuple[Array, Any]:
     return lax.fori_loop(0, -(-len(x) // size), bin_block, _blank(rows, bins.layout.packing.words)), trusted
 
 
-def hash_table(table: Array, rows: Array | np.int32 | None = None) -> Array:
-    """A uint32 hash of a two-dimensional int32 array, or of its first `rows`."""
+def hash_table(table: Array, rows: Array | np.int32 | None = None, start: Array | np.int32 | int = 0) -> Array:
+    """A uint32 hash of a two-dimensional int32 array, or of its first `rows`.
+
+    It is a sum over the rows, so a part that begins at row `start` gives its share of the whole's.
+    """
 
     def share(block: Array, first: Array | int) -> Array:
         row, word = (lax.broadcasted_iota(jnp.uint32, block.shape, axis) for axis in (0, 1))
-        row += jnp.uint32(first)
+        row += jnp.uint32(first + start)
         cells = hashing.draw(hashing.draw(hashing.mix(word), row), block)
         return (cells if rows is None else jnp.where(row < rows.astype(jnp.uint32), cells, 0)).sum(dtype=jnp.uint32)
 
@@ -121,7 +124,26 @@ def hash_table(table: Array, rows: Array | np.int32 | None = None) -> Array:
 @program()
 def fingerprint_of(bins: Bins, words: Array, rows: np.int32, trusted: Any) -> Array:
     """uint32, of the bins and the first `rows` of `words`."""
-    value = hash_table(words, rows)
+    return _with_bins(hash_table(words, rows), bins, trusted)
+
+
+def fingerprint_in_blocks(bins: Bins, x: Any) -> Array:
+    """That of `bin_rows` for host rows, of which no more than a block is ever packed."""
+    bare, rows = dataclasses.replace(bins, schema=bins.schema.bare), np.int32(len(x))
+    size, total = min(len(x), max(1, _BLOCK_CELLS // bins.schema.num_features)), np.uint32(0)
+    for first in range(0, len(x), size):
+        words = _bin_block(bare, bare_rows(bins.schema, x[first : first + size], size))
+        total = jax.block_until_ready(_add_share(total, words, rows, np.int32(first)))
+    return _with_bins(total, bare, np.True_)
+
+
+@program()
+def _add_share(total: Any, words: Array, rows: Array, first: Array) -> Array:
+    return total + hash_table(words, rows, first)
+
+
+@program()
+def _with_bins(value: Any, bins: Bins, trusted: Any) -> Array:
     for table in jax.tree.leaves(bins):
         value = hashing.draw(value, hash_table(table))
     return jnp.where(trusted, value | np.uint32(1), ENCODED_FOR_OTHER_BINS)

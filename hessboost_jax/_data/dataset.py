@@ -18,6 +18,7 @@ from hessboost_jax._numerics.pytrees import off_mesh, pytree
 from hessboost_jax._programs.program import program, to_device
 from hessboost_jax._settings import checks
 from hessboost_jax._typing import ArrayLike, Features, PyTree, RowValues
+from pallas_kernels.sparse_rows import SparseRows
 
 _REPLACEABLE = ("y", "weight", "offset", "margin", "group")
 
@@ -187,6 +188,8 @@ def unbinned(bins: Bins, X: Features, y: PyTree, **arrays: RowValues | None) -> 
 
 
 def with_binned_rows(data: Dataset, bins: Bins, x: Any) -> Dataset:
-    """A data set from `unbinned`, which may have been padded since, with `x` in `bins`."""
+    """A data set from `unbinned`, maybe padded since, with `x` in `bins` unless it has its rows."""
+    if isinstance(data.words, SparseRows):
+        return data
     words, fingerprint = bin_rows(bins, x, data.num_rows)
     return dataclasses.replace(data, words=words, fingerprint=fingerprint)

@@ -172,7 +172,7 @@ def _runs_that_fit(config: Config, data: Dataset, outputs: int, num_rounds: int,
     per_row = 64 + 128 * outputs + 8 * data.words.shape[1] + (0 if data.queries is None else 512)
     per_leaf = 48 + (0 if data.bins.levels is None else data.bins.levels.shape[1] // 8)
     per_run = data.num_rows * per_row + num_rounds * outputs * config.leaf_limit * per_leaf
-    device = next(iter(data.words.devices()))
+    device = next(iter(data.fingerprint.devices()))
     memory = device.memory_stats() or {}
     free = (memory["bytes_limit"] - memory.get("bytes_in_use", 0)) // 2 if "bytes_limit" in memory else _HOST_BYTES
     # The CPU grows trees one after another, so a larger batch would only keep stopped members waiting.

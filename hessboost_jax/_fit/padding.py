@@ -29,6 +29,7 @@ from hessboost_jax._objectives.resolve import resolve_objective
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
 from pallas_kernels.packing import WINDOW
+from pallas_kernels.sparse_rows import SparseRows
 
 _TOY_ROWS = 512
 _COARSE_UP_TO = 1 << 13
@@ -169,12 +170,25 @@ def _pad_bins(bins: Bins, features: int) -> Bins:
 
 def _pad_data(data: Dataset, bins: Bins, rows: int | None) -> Dataset:
     """With no `rows`, they stay as they are."""
+    words: Any = data.words
+    if isinstance(words, SparseRows):
+        words = _pad_sparse(words, rows or data.num_rows, bins.layout.num_features)
+    elif rows is not None:
+        words = _grow(words, rows)
     if rows is None:
-        return dataclasses.replace(data, bins=bins)
-    arrays = {name: getattr(data, name) for name in ("words", "y", "offset", "margin")}
+        return dataclasses.replace(data, bins=bins, words=words)
+    arrays = {name: getattr(data, name) for name in ("y", "offset", "margin")}
     arrays["weight"] = row_arrays.host_weights(data.weight, data.num_rows)
     arrays, queries = pad_rows(arrays, data.queries, rows)
-    return dataclasses.replace(data, bins=bins, queries=queries, **arrays)
+    return dataclasses.replace(data, bins=bins, words=words, queries=queries, **arrays)
+
+
+def _pad_sparse(given: SparseRows, rows: int, features: int) -> SparseRows:
+    """A new row has no entries, and a new feature only the bin of missing values."""
+    size, table = bucket(len(given.cells)), np.asarray(given.features)
+    added = table[-1] + np.outer(np.arange(1, features + 2 - len(table)), [0, 1, 0]).astype(np.int32)
+    starts, table = _grow(given.row_starts, rows + 1, len(given.cells)), jax.device_put(np.concatenate([table, added]))
+    return SparseRows(starts, _grow(given.cells, size), table, _grow(given.entries, size))
 
 
 def _pad_queries(queries: Queries, rows: int) -> Queries:

@@ -19,7 +19,7 @@ from hessboost_jax._data import row_arrays
 from hessboost_jax._data.bins import SAMPLE_SIZE, fit_bins
 from hessboost_jax._data.dataset import Dataset, unbinned, with_binned_rows
 from hessboost_jax._data.inputs import read_features, small_to_host
-from hessboost_jax._fit import diagnostics, padding, resume
+from hessboost_jax._fit import diagnostics, padding, resume, sparse_runs
 from hessboost_jax._fit.checkpoint import Checkpoint, as_checkpoint
 from hessboost_jax._fit.progress import check_progress
 from hessboost_jax._fit.run import Labels, Metrics, Run, Schedules
@@ -120,6 +120,10 @@ def prepare(
     diagnostics.warn_if_loss_stalls(
         config, members or [hyper], data, num_rounds, schedule, margin=margin, first_round=first_round
     )
+    if sparse_runs.stays_sparse(config, checked, data, given.values()):
+        saved = checkpoint is not None
+        data = sparse_runs.with_sparse_rows(data, checked, saved)
+        sets = {name: sparse_runs.with_sparse_rows(rows, given[name][0], saved) for name, rows in sets.items()}
     run = Run(
         config,
         hyper,

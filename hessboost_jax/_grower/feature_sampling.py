@@ -11,8 +11,18 @@ from pallas_kernels.best_feature import FeatureSample, Sampler
 from pallas_kernels.best_feature.xla import subsample
 
 
+def tree_seed(seed: Array) -> Array:
+    """From a tree's seed, that of its own sample."""
+    return hashing.draw(seed, Stream.TREE_COLUMNS)
+
+
+def stream_seeds(seed: Array) -> tuple[Array, Array]:
+    """From a tree's seed, those of its samples by depth and by node."""
+    return hashing.draw(seed, Stream.DEPTH_COLUMNS), hashing.draw(seed, Stream.NODE_COLUMNS)
+
+
 def _seeds(seed: Array, depth: Array, path: Array) -> tuple[Array, Array]:
-    by_depth, by_node = (hashing.draw(seed, stream) for stream in (Stream.DEPTH_COLUMNS, Stream.NODE_COLUMNS))
+    by_depth, by_node = stream_seeds(seed)
     return hashing.draw(by_depth, depth), hashing.draw(by_node, path)
 
 
@@ -27,5 +37,5 @@ SAMPLER = Sampler(_seeds, hashing.draw, _size)
 def sample_for_tree(features: int, hyper: Hyper, seed: Array) -> FeatureSample:
     """The features of the tree with this seed."""
     every = jnp.ones(features, bool)
-    in_tree = subsample(SAMPLER, every, hyper.colsample_bytree, hashing.draw(seed, Stream.TREE_COLUMNS))
+    in_tree = subsample(SAMPLER, every, hyper.colsample_bytree, tree_seed(seed))
     return FeatureSample(in_tree, hyper.colsample_bylevel, hyper.colsample_bynode, seed)

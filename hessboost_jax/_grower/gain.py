@@ -94,6 +94,11 @@ class SplitGain:
     outputs: int
     monotone: bool
 
+    @property
+    def native_form(self) -> tuple[int, ...]:
+        """For the cpu backend's copy of this formula, gain.h."""
+        return (self.outputs, int(self.monotone), *self.precision.widths)
+
     def weight(self, hess: Array) -> Array:
         """The Hessian that limits on a child's size look at: the mean over a vector leaf's outputs."""
         return hess if self.outputs == 1 else mul(portable.sum(hess, 0), 1 / self.outputs)

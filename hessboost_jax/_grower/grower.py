@@ -8,17 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from hessboost_jax._grower import native
 from hessboost_jax._grower.frontier import node_rules
 from hessboost_jax._grower.plan import Plan, TreeParams
-from hessboost_jax._grower.waves import BinnedRows, NodeExtras, run_waves
+from hessboost_jax._grower.tree import BinnedTree, read_frontier
+from hessboost_jax._grower.waves import BinnedRows, run_waves
 from hessboost_jax._numerics import floats, sums
 from hessboost_jax._numerics.collectives import psum
-from pallas_kernels.frontier import Frontier
 from pallas_kernels.frontier.nodes import Nodes
-from pallas_kernels.frontier.order import UNRANKED
 from pallas_kernels.routing import Splits
 from pallas_kernels.runtime import backends
 from pallas_kernels.runtime.dispatch import Target, call_members, over_members
+from pallas_kernels.sparse_rows import SparseRows
 
 MAX_HISTOGRAM_CELLS = 1 << 31
 BATCH_CELLS = 1 << 30
@@ -45,28 +46,6 @@ class TreeInputs(NamedTuple):
     params: TreeParams
 
 
-class BinnedTree(NamedTuple):
-    """A grown tree in terms of bins. Splits and leaves are numbered as in `Trees`, and unused entries are zero.
-
-    Attributes:
-        cut: As in `Nodes`, like `uses_cat_l2`.
-        gain: float32, in the tree's units, like `low` and `high`, the bounds of each leaf.
-    """
-
-    feature: Array
-    cut: Array
-    left: Array
-    right: Array
-    gain: Array
-    categories: Array | None
-    leaf_rows: Array
-    low: Array
-    high: Array
-    uses_cat_l2: Array
-    num_leaves: Array
-    depth: Array
-
-
 class GrownTree(NamedTuple):
     """A tree, each row's leaf, and float32[2, outputs, leaves]: the sums of the unrounded gradients and Hessians."""
 
@@ -75,66 +54,31 @@ class GrownTree(NamedTuple):
     leaf_totals: Array
 
 
-def _read_frontier(plan: Plan, frontier: Frontier, extras: NodeExtras) -> tuple[BinnedTree, Array]:
-    """The tree that the ranks describe, and the leaf that each node lies in."""
-    nodes, number, kept = Nodes.of(frontier.table), jnp.arange(plan.nodes, dtype=jnp.int32), frontier.rank < UNRANKED
-    owner = nodes.owner
-    if plan.speculative:
-        # A node below a discarded split belongs to its nearest owner that was kept. Each step doubles the reach.
-        for _ in range(plan.depth.bit_length()):
-            owner = jnp.where((owner < 0) | kept[owner], owner, owner[owner])
-    leaf_of = jnp.where(owner < 0, 0, jnp.minimum(frontier.rank[owner] + 1, plan.leaves - 1))
-    splits = kept.sum(dtype=jnp.int32)
-    made = number < 2 * (frontier.first_pair + frontier.new_pairs)
-    is_leaf = made & ~kept & (kept[nodes.parent] | (number == 0))
-
-    def gather(place: Array, size: int, *fields: Array) -> list[Array]:
-        """Each field by `place`, with zeros where no node has that place."""
-        matrix = jnp.zeros((size, len(fields)), jnp.int32).at[place].set(jnp.stack(fields, 1), mode="drop")
-        return list(matrix.T)
-
-    target = jnp.where(kept, frontier.rank, ~leaf_of)
-    feature, cut, left, right, gain, node = gather(
-        frontier.rank,
-        plan.leaves - 1,
-        nodes.feature,
-        nodes.cut,
-        target[frontier.child],
-        target[frontier.child + 1],
-        nodes.gain,
-        number,
-    )
-    rows, low, high, uses_cat_l2, depth = gather(
-        jnp.where(is_leaf, leaf_of, UNRANKED),
-        plan.leaves,
-        nodes.global_count,
-        nodes.low,
-        nodes.high,
-        nodes.uses_cat_l2,
-        nodes.depth,
-    )
-    categories = None if extras.categories is None else jnp.where(gain[:, None] > 0, extras.categories[node], 0)
-    gain, low, high = map(floats.from_bits, (gain, low, high))
-    return BinnedTree(
-        feature, cut, left, right, gain, categories, rows, low, high, uses_cat_l2, splits + 1, depth.max()
-    ), leaf_of
+def _in_one_call(plan: Plan, backend: backends.Backend) -> bool:
+    """Sharded rows need a sum over the devices between the operations."""
+    return backend.name == "cpu" and plan.axis is None
 
 
-def _digits(values: Array, factor: Array) -> list[Array]:
-    return sums.digits(floats.mul(values, factor), 3)
+def _by_waves(
+    plan: Plan, backend: backends.Backend, binned: BinnedRows, inputs: TreeInputs
+) -> tuple[BinnedTree, Array]:
+    frontier, extras, partition = run_waves(plan, backend, binned, inputs.values, inputs.active, inputs.params)
+    tree, leaf_of = over_members(functools.partial(read_frontier, plan))(frontier, extras)
+    rules = node_rules(plan)
+    field, rule = rules.routing(rules.tables, Nodes.of(frontier.table), frontier.child > 0)
+    node = backend.locate(partition, binned.words, Splits(frontier.child, field, rule, extras.categories))
+    return tree, jnp.take_along_axis(leaf_of, node, 1, mode="promise_in_bounds")
 
 
 def grow_with(plan: Plan, backend: backends.Backend, binned: BinnedRows, inputs: TreeInputs) -> GrownTree:
     """Grows all members at once, with this backend and the plan's width."""
-    frontier, extras, partition = run_waves(plan, backend, binned, inputs.values, inputs.active, inputs.params)
-    tree, leaf_of = over_members(functools.partial(_read_frontier, plan))(frontier, extras)
-    rules = node_rules(plan)
-    field, rule = rules.routing(rules.tables, Nodes.of(frontier.table), frontier.child > 0)
-    node = backend.locate(partition, binned.words, Splits(frontier.child, field, rule, extras.categories))
-    leaf = jnp.take_along_axis(leaf_of, node, 1, mode="promise_in_bounds")
+    if _in_one_call(plan, backend):
+        tree, leaf = native.grow_trees(plan, binned, inputs.values, inputs.active, inputs.params)
+    else:
+        tree, leaf = _by_waves(plan, backend, binned, inputs)
     # Leaf values come from the unrounded gradients, summed as integer digits so that the order does not matter.
     factors = floats.power_of_two(-inputs.powers)
-    parts = backend.leaf_sums(leaf, inputs.grad, inputs.hess, factors, _digits, plan.leaves)
+    parts = backend.leaf_sums(leaf, inputs.grad, inputs.hess, factors, sums.scaled_digits, plan.leaves)
     digits = sums.join([parts[..., digit, :] for digit in range(3)], axis=2)
     if plan.axis is not None:
         # Each device's digits are in range, but their sums are not, so the carries are taken again.
@@ -157,11 +101,13 @@ class _Grow:
         widened = dataclasses.replace(plan, width=plan.parallel_width)
         if backend.parallel and widened.histogram_cells <= MAX_HISTOGRAM_CELLS:
             plan = widened
-        if plan.histogram_cells > MAX_HISTOGRAM_CELLS:
+        if plan.histogram_cells > MAX_HISTOGRAM_CELLS and not isinstance(binned.words, SparseRows):
             raise ValueError(
                 f"One tree's histograms would take {plan.histogram_cells / 2**28:.2f} GiB, but must take under 8. "
                 "Lower max_leaves, max_depth or max_bins, or use fewer features."
             )
+        if _in_one_call(plan, backend):
+            return grow_with(plan, backend, binned, inputs)
         most = min(BATCH_CELLS // plan.histogram_cells, MAX_BATCH // plan.outputs) if backend.parallel else 1
         batches = -(-members // max(most, 1))
         size = -(-members // batches)
@@ -195,5 +141,7 @@ def grow(plan: Plan, binned: BinnedRows, inputs: TreeInputs) -> GrownTree:
         "num_leaves": array(),
         "depth": array(),
     }
-    result = GrownTree(BinnedTree(**fields), array(len(binned.words)), array(2, plan.outputs, size, dtype=jnp.float32))  # type: ignore[arg-type]
+    result = GrownTree(
+        BinnedTree(**fields), array(binned.words.shape[0]), array(2, plan.outputs, size, dtype=jnp.float32)
+    )  # type: ignore[arg-type]
     return call_members(_Grow(plan), binned, inputs, result)

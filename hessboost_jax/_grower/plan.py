@@ -124,6 +124,7 @@ class TreeParams(NamedTuple):
 
     Attributes:
         constraints: The root's, with rows in place of `min_share`: each node divides it by its own.
+        tree_share: The share behind `features.in_tree`, for the cpu backend, which draws that sample itself.
     """
 
     constraints: SplitConstraints
@@ -131,6 +132,7 @@ class TreeParams(NamedTuple):
     max_leaves: Array
     max_depth: Array
     features: FeatureSample
+    tree_share: Array
 
 
 def tree_params(plan: Plan, hyper: Hyper, integers: Quantised, seed: Array) -> TreeParams:
@@ -160,4 +162,5 @@ def tree_params(plan: Plan, hyper: Hyper, integers: Quantised, seed: Array) -> T
         max_leaves=jnp.where(hyper.max_leaves > 0, jnp.minimum(hyper.max_leaves, plan.leaves), plan.leaves),
         max_depth=jnp.where(hyper.max_depth > 0, jnp.minimum(hyper.max_depth, plan.depth), plan.depth),
         features=feature_sampling.sample_for_tree(plan.layout.num_features, hyper, seed),
+        tree_share=hyper.colsample_bytree,
     )

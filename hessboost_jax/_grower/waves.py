@@ -29,11 +29,13 @@ class BinnedRows(NamedTuple):
         words: As in `Dataset`.
         columns: See `Packing.by_column`.
         level_counts: int32[categorical features], or None.
+        edges: As in `Bins`. From them the cpu backend sees how many bins each feature has.
     """
 
     words: Array
     columns: Array | None
     level_counts: Array | None
+    edges: Array
 
 
 class NodeExtras(NamedTuple):

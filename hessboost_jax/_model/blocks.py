@@ -21,7 +21,8 @@ from hessboost_jax._model.model import Model
 from hessboost_jax._model.resize import power_of_two, resized, round_capacity, with_length
 from hessboost_jax._numerics.pytrees import has_mesh, is_traced, off_mesh
 from hessboost_jax._programs.program import committed_device, is_top_level, is_tracing, on_one_device, program
-from hessboost_jax._programs.threads import free_cores, in_threads, threads_for
+from hessboost_jax._programs.threads import in_threads, threads_for
+from pallas_kernels.runtime.cores import allowed as free_cores
 
 _BLOCK_CELLS = 1 << 23
 _PIECE_BYTES = 1 << 22

@@ -53,10 +53,6 @@ def _scatter(x: Array, leaf: Array, leaves: int) -> Array:
     return totals.at[tree, column, leaf[:, None]].add(x, mode="promise_in_bounds")
 
 
-def _digits(x: Array, factor: Array) -> list[Array]:
-    return sums.digits(floats.mul(x, factor), 3)
-
-
 def _fixed_point(backend: backends.Backend, x: Array, leaf: Array, leaves: int) -> Array:
     """Terms are kept to 47 bits below their column's largest. A column with one that is not finite gives NaN."""
     top, (count, columns, _) = floats.exponent(x).max(-1, keepdims=True), x.shape
@@ -64,7 +60,9 @@ def _fixed_point(backend: backends.Backend, x: Array, leaf: Array, leaves: int) 
     # The operation takes two arrays. An odd column out goes in twice, the second time with a factor of 0.
     factors = np.ones((count, half, 2), np.float32)
     factors[:, 0, 1] = 1 - columns % 2
-    parts = backend.leaf_sums(leaf, scaled[:, :half], scaled[:, -half:], jnp.asarray(factors), _digits, leaves)
+    parts = backend.leaf_sums(
+        leaf, scaled[:, :half], scaled[:, -half:], jnp.asarray(factors), sums.scaled_digits, leaves
+    )
     pair = sums.to_float(sums.join([parts[..., digit, :] for digit in range(3)], axis=2))
     totals = jnp.concatenate([pair[:, :, 0], pair[:, columns % 2 :, 1]], 1)
     return jnp.where(top < 128, floats.scale(totals, top - 47), np.float32("nan"))

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.runtime import cpu_loops
+from pallas_kernels import native
+from pallas_kernels.runtime import cpu_choice
 
 MISSING = np.int32(-(2**31))
 """The key of NaN."""
@@ -15,8 +16,6 @@ BEYOND = np.int32(2**31 - 1)
 _INFINITY = 255 << 23
 _STEPS_AT_ONCE = 8
 """Of a binary search. With one table, each unrolled step doubles the time that XLA takes to compile for the CPU."""
-_LOOP_FROM_KEYS = 1 << 16
-_BLOCK_KEYS = 1 << 10
 
 
 def namespace(x: Any) -> Any:
@@ -41,32 +40,12 @@ def from_keys(keys: Any) -> Any:
 
 def count_below(tables: Array, table: Array, keys: Array) -> Array:
     """How many entries of sorted `tables[table]` are below each key. `table` broadcasts against `keys`."""
-    many = keys.ndim == np.ndim(table) == 2 and isinstance(keys.size, int) and keys.size >= _LOOP_FROM_KEYS
-    return cpu_loops.choose(_count_in_blocks, _count_at_once, keys, tables, table, keys, wanted=many)
+    by_column = keys.ndim == 2 and np.shape(table) == (1, keys.shape[1])
+    return cpu_choice.choose(_count_in_cpp, _count_at_once, keys, tables, table, keys, wanted=by_column)
 
 
-def _count_in_blocks(tables: Array, table: Array, keys: Array) -> Array:
-    """A block of rows stays in the cache for all its steps."""
-    size, (rows, features) = tables.shape[1], keys.shape
-    height = max(1, _BLOCK_KEYS // features)
-
-    def search_block(number: Array, counts: Array) -> Array:
-        own = cpu_loops.block(keys, (height, features), number * height)
-        chosen = cpu_loops.block(table, (min(height, len(table)), table.shape[1]), number * height)
-        first = jnp.broadcast_to(chosen * size, own.shape)
-
-        def halve(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            # The answer is one of `choices` places from `place` on.
-            place, choices = carry
-            half = choices >> 1
-            return place + half * (cpu_loops.gather(tables.ravel(), place + (half - 1)) < own).astype(
-                half.dtype
-            ), choices - half
-
-        place = cpu_loops.repeat(size.bit_length(), halve, (first, jnp.int32(size + 1)))[0]
-        return cpu_loops.write(counts, place - first, number * height)
-
-    return cpu_loops.loop(-(-rows // height), search_block, jnp.zeros_like(keys))
+def _count_in_cpp(tables: Array, table: Array, keys: Array) -> Array:
+    return native.call("count_below", native.shaped(*keys.shape), tables[table[0]], keys)
 
 
 def _count_at_once(tables: Array, table: Array, keys: Array) -> Array:

@@ -14,7 +14,7 @@ from jax import Array
 
 from hessboost_jax._numerics import collectives, floats
 from hessboost_jax._numerics.collectives import Axis
-from pallas_kernels.runtime import cpu_loops
+from pallas_kernels.runtime import cpu_choice
 
 BLOCK_ROWS = 1 << 15
 MAX_ROWS = 1 << 29
@@ -31,13 +31,25 @@ def digits(x: Array, count: int) -> list[Array]:
     return result
 
 
+class _ScaledDigits:
+    """Three `digits` of values times a factor, for the leaf sums. The cpu backend has a copy."""
+
+    native_form = ()
+
+    def __call__(self, values: Array, factor: Array) -> list[Array]:
+        return digits(floats.mul(values, factor), 3)
+
+
+scaled_digits = _ScaledDigits()
+
+
 def block_sums(x: Array) -> Array:
     """Sums of int32 `x` over blocks of its last axis, short enough for 16-bit digits."""
     rows = x.shape[-1]
     if rows <= BLOCK_ROWS or not rows % BLOCK_ROWS:
         return _padded_sums(x)
     result = jax.ShapeDtypeStruct((*x.shape[:-1], rows // BLOCK_ROWS + 1), jnp.int32)
-    return cpu_loops.choose(_sums_with_tail, _padded_sums, result, x, maps=True)
+    return cpu_choice.choose(_sums_with_tail, _padded_sums, result, x)
 
 
 def _sums_with_tail(x: Array) -> Array:

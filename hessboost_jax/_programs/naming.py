@@ -17,6 +17,7 @@ import jaxlib
 import numpy as np
 
 import pallas_kernels
+from pallas_kernels import native
 
 _PACKAGES = Path(__file__).parent.parent, Path(pallas_kernels.__file__).parent
 _VERSIONED = ("hessboost_jax", "pallas_kernels", "jax", "jaxlib", "numpy", "builtins", "collections")
@@ -53,7 +54,9 @@ def _machine(device: Any) -> tuple[Any, ...]:
 
     topology = xla_client.get_topology_for_devices(jax.local_devices(backend=device.platform)).fingerprint()
     vectors = np.show_config(mode="dicts").get("SIMD Extensions")
-    return device.id, device.device_kind, device.client.platform_version, topology, repr(vectors)
+    # Asking loads the C++, which a kept program may call.
+    has_cpp = device.platform == "cpu" and native.is_available()
+    return device.id, device.device_kind, device.client.platform_version, topology, repr(vectors), has_cpp
 
 
 class _Describer(pickle.Pickler):

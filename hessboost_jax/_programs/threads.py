@@ -1,13 +1,14 @@
 """Work on the host's cores. NumPy and JAX both let go of Python's lock while they compute or copy."""
 
 import collections
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import jax
+
+from pallas_kernels.runtime import cores
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -17,14 +18,9 @@ _MOST_THREADS = 16
 _CELLS_PER_THREAD = 1 << 17
 
 
-def free_cores() -> int:
-    """The cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def threads_for(cells: int) -> int:
     """The threads that a few passes over so many values repay."""
-    return max(1, min(cells // _CELLS_PER_THREAD, free_cores(), _MOST_THREADS))
+    return max(1, min(cells // _CELLS_PER_THREAD, cores.allowed(), _MOST_THREADS))
 
 
 def in_threads(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:

@@ -13,8 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.forest import Tree, nodes
-from pallas_kernels.forest.nodes import Nodes
-from pallas_kernels.runtime.cpu_loops import gather
+from pallas_kernels.forest.nodes import Nodes, gather
 
 _MOST_TREES = 40
 _LEVELS = 4

@@ -13,7 +13,6 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.forest import MISSING, Tree
-from pallas_kernels.runtime.cpu_loops import gather
 
 _FLAG_BITS = 2
 
@@ -37,6 +36,14 @@ def _child_shift(features: int) -> int:
 def fits(trees: Tree, features: int) -> bool:
     """Whether one word can number both the nodes of a tree and the features."""
     return (2 * trees.left.shape[-1]).bit_length() + _child_shift(features) <= 32
+
+
+def gather(array: Array, *index: Array) -> Array:
+    """`array[index]` for int32 arrays that index every axis. They are made unsigned, so XLA clamps only one end."""
+    stacked = jnp.stack(jnp.broadcast_arrays(*(each.astype(jnp.uint32) for each in index)), -1)
+    axes = tuple(range(array.ndim))
+    numbers = lax.GatherDimensionNumbers((), axes, axes)
+    return lax.gather(array, stacked, numbers, (1,) * array.ndim, mode="promise_in_bounds")
 
 
 def _of_nodes(array: Array, index: Array) -> Array:

@@ -3,7 +3,6 @@
 Training uses its parts on every backend, to add a new round's leaves to the margins and to score validation sets.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.forest import MISSING, Tree, blocked, cpu, nodes
-from pallas_kernels.runtime import cpu_loops
+from pallas_kernels.forest import MISSING, Tree, blocked, nodes
 
 
 class Reader(NamedTuple):
@@ -98,11 +96,7 @@ def add_rounds(
     """See the package."""
     if not on_cpu and nodes.fits(trees, len(is_categorical)):
         return blocked.add_rounds(trees, values, keys, base, start, stop, is_categorical)
-    result = jax.ShapeDtypeStruct((len(base), keys.shape[0]), jnp.float32)
-    ways = (functools.partial(way, is_categorical=is_categorical) for way in (cpu.add_rounds, _round_by_round))
-    natively, plainly = ways
-    wanted = on_cpu and isinstance(keys.shape[0], int) and cpu.pays(values, keys)
-    return cpu_loops.choose(natively, plainly, result, trees, values, keys, base, start, stop, wanted=wanted)
+    return _round_by_round(trees, values, keys, base, start, stop, is_categorical)
 
 
 def leaf_indices(trees: Tree, keys: Array, is_categorical: np.ndarray, *, on_cpu: bool = True) -> Array:

@@ -1,14 +1,10 @@
 """Histograms by scatter-add, a chunk of one node's rows at a time."""
 
-import functools
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.histogram import cpu
 from pallas_kernels.packing import WINDOW, Packing
-from pallas_kernels.runtime import cpu_loops
 from pallas_kernels.runtime.chunks import chunk_size, fold_nodes, fold_range
 
 _ADD_PAIRS = lax.ScatterDimensionNumbers((2,), (0,), (0,))
@@ -26,16 +22,6 @@ def accumulate(
     on_cpu: bool = True,
 ) -> Array:
     """See the package. `packed_levels` is not used: unpacking a histogram would cost more than a chunk saves."""
-    by_loop = functools.partial(cpu.accumulate, packing=packing)
-    by_scatter = functools.partial(_scatter, packing=packing, on_cpu=on_cpu)
-    return cpu_loops.choose(
-        by_loop, by_scatter, histograms, histograms, words, values, order, row_ranges, wanted=on_cpu
-    )
-
-
-def _scatter(
-    histograms: Array, words: Array, values: Array, order: Array, row_ranges: Array, packing: Packing, on_cpu: bool
-) -> Array:
     rows, pairs, windows = len(words), histograms.shape[2], histograms.shape[4]
     columns = packing.first_windows()[None]
     chunk = min(chunk_size(rows, on_cpu), max(1, (1 << 23) // (columns.size * pairs)))

@@ -1,26 +1,14 @@
 """Leaf sums by scatter-add."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.leaf_sums import BLOCK_ROWS, Digits, cpu
-from pallas_kernels.runtime import cpu_loops
+from pallas_kernels.leaf_sums import BLOCK_ROWS, Digits
 
 
-def leaf_sums(
-    leaf: Array, first: Array, second: Array, factors: Array, digits: Digits, leaves: int, *, on_cpu: bool = True
-) -> Array:
+def leaf_sums(leaf: Array, first: Array, second: Array, factors: Array, digits: Digits, leaves: int) -> Array:
     """See the package."""
-    result = jax.ShapeDtypeStruct((*first.shape[:2], -(-leaf.shape[1] // BLOCK_ROWS), 2, 3, leaves), jnp.int32)
-    by_loop, by_scatter = (functools.partial(way, digits=digits, leaves=leaves) for way in (cpu.leaf_sums, _scatter))
-    wanted = on_cpu and leaf.shape[1] >= cpu_loops.MANY_ROWS
-    return cpu_loops.choose(by_loop, by_scatter, result, leaf, first, second, factors, wanted=wanted)
-
-
-def _scatter(leaf: Array, first: Array, second: Array, factors: Array, digits: Digits, leaves: int) -> Array:
     rows = leaf.shape[1]
     blocks = -(-rows // BLOCK_ROWS)
 

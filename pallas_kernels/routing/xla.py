@@ -1,25 +1,18 @@
 """Routing by partitioning each node's range, so that the work follows the rows being split."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.forest.xla import take
 from pallas_kernels.packing import read_field, word_of
-from pallas_kernels.routing import RowPartition, Splits, Wave, cpu, goes_right, list_active
-from pallas_kernels.runtime import cpu_loops
+from pallas_kernels.routing import RowPartition, Splits, Wave, goes_right, list_active
 from pallas_kernels.runtime.chunks import chunk_size, fold_nodes, fold_range
 from pallas_kernels.runtime.dispatch import over_members
 
 
-def start(active: Array, nodes: int, *, on_cpu: bool = True) -> RowPartition:
+def start(active: Array, nodes: int) -> RowPartition:
     """See the package. The private array is scratch space for a partition."""
-    members, rows = active.shape
-    return RowPartition(
-        list_active(active), jnp.zeros((members, cpu.private_size(rows, nodes) if on_cpu else rows), jnp.int32)
-    )
+    return RowPartition(list_active(active), jnp.zeros(active.shape, jnp.int32))
 
 
 def _sides(words: Array, row: Array, field: Array, rule: Array, categories: Array | None, split: Array) -> Array:
@@ -35,12 +28,6 @@ def route(
     rows: RowPartition, words: Array, wave: Wave, columns: Array | None = None, *, on_cpu: bool = True
 ) -> tuple[RowPartition, Array]:
     """See the package."""
-    counts = jax.ShapeDtypeStruct((*wave.splits.shape[:2], 2), jnp.int32)
-    by_scatter = functools.partial(_scatter, on_cpu=on_cpu)
-    return cpu_loops.choose(cpu.route, by_scatter, (rows, counts), rows, words, wave, columns, wanted=on_cpu)
-
-
-def _scatter(rows: RowPartition, words: Array, wave: Wave, _: Array | None, on_cpu: bool) -> tuple[RowPartition, Array]:
     length = len(words)
     chunk = chunk_size(length, on_cpu)
 
@@ -74,14 +61,8 @@ def _scatter(rows: RowPartition, words: Array, wave: Wave, _: Array | None, on_c
     return over_members(member, in_turn=True)(rows, wave)
 
 
-def locate(rows: RowPartition, words: Array, splits: Splits, *, on_cpu: bool = True) -> Array:
-    """See the package."""
-    wanted = on_cpu and len(words) >= cpu_loops.MANY_ROWS
-    return cpu_loops.choose(cpu.locate, _walk, rows.order, rows, words, splits, wanted=wanted)
-
-
-def _walk(_: RowPartition, words: Array, splits: Splits) -> Array:
-    """Inactive rows are in no range, so every row walks down from the root."""
+def locate(rows: RowPartition, words: Array, splits: Splits) -> Array:
+    """See the package. Inactive rows are in no range, so every row walks down from the root."""
     row = jnp.arange(len(words), dtype=jnp.int32)
 
     def member(splits: Splits) -> Array:

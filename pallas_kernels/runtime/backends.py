@@ -4,18 +4,17 @@ import functools
 import importlib
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jax
-
-from pallas_kernels.runtime import cpu_loops, lowerings, metal
+from pallas_kernels import native
+from pallas_kernels.runtime import lowerings, metal
 from pallas_kernels.runtime.dispatch import Target
 
 if TYPE_CHECKING:
     from pallas_kernels.runtime.simt import Launcher
 
-BACKENDS = ("auto", "triton", "mosaic", "xla", "portable")
+BACKENDS = ("auto", "triton", "mosaic", "cpu", "xla", "portable")
 ON_SLOW_PATH = threading.Event()
 """Set once `auto` has had to settle for less than the fastest route in this process."""
 _OPERATIONS = {
@@ -28,13 +27,15 @@ _OPERATIONS = {
     "forest": ("add_rounds", "leaf_indices"),
 }
 """Each package's functions. It has them all in `xla.py` and in `cuda.py`."""
+_OVER_ROWS = ("histogram", "split_search", "routing", "leaf_sums", "forest")
+"""The packages with a `cpu.py`. The others do so little that XLA serves the CPU."""
 
 
 class Backend(NamedTuple):
     """One implementation of every operation. Each operation's package documents its signature.
 
     Attributes:
-        launch: What runs the kernels; None for XLA.
+        launch: What runs the CUDA kernels; None for the other backends.
     """
 
     name: str
@@ -61,10 +62,10 @@ class Backend(NamedTuple):
         return metal.restricted(function) if self.name == "portable" else function
 
 
-def _functions(module: str) -> Iterator[tuple[str, Callable[..., Any]]]:
-    for package, names in _OPERATIONS.items():
+def _functions(module: str, packages: Iterable[str] = _OPERATIONS) -> Iterator[tuple[str, Callable[..., Any]]]:
+    for package in packages:
         implementation = importlib.import_module(f"pallas_kernels.{package}.{module}")
-        yield from ((name, getattr(implementation, name)) for name in names)
+        yield from ((name, getattr(implementation, name)) for name in _OPERATIONS[package])
 
 
 def with_kernels(name: str, launch: "Launcher") -> Backend:
@@ -77,8 +78,11 @@ def load(name: str, platform: str) -> Backend:
     if name in lowerings.LOWERINGS:
         return with_kernels(name, lowerings.launcher(name))
     functions = dict(_functions("xla"))
-    # These loop over rows, in another way on the CPU.
-    for key in ("accumulate", "search", "start", "route", "locate", "leaf_sums", "add_rounds", "leaf_indices"):
+    if name == "cpu":
+        native.library()
+        return Backend(name, None, **functions | dict(_functions("cpu", _OVER_ROWS)))
+    # These loop over rows, in shorter steps on the CPU.
+    for key in ("accumulate", "route", "add_rounds", "leaf_indices"):
         functions[key] = functools.partial(functions[key], on_cpu=platform == "cpu" and name == "xla")
     return Backend(name, None, **functions)
 
@@ -104,8 +108,11 @@ def _fastest(target: Target) -> Backend:
         _warn_of_xla(f"The GPU kernels cannot run: {'; '.join(dict.fromkeys(causes))}. {lowerings.remedy()}")
     elif target.platform != "cpu":
         _warn_of_xla("This device has no kernels. An NVIDIA card, or the CPU, is likely to be faster.")
-    elif not cpu_loops.is_supported():
-        _warn_of_xla(f"The CPU's fast loops do not run on JAX {jax.__version__}. Install '{cpu_loops.REQUIREMENT}'.")
+    elif target.calls_cpp:
+        try:
+            return load("cpu", target.platform)
+        except lowerings.Unavailable as error:
+            _warn_of_xla(f"The CPU backend cannot run: {error}.")
     return load("xla", target.platform)
 
 
@@ -113,11 +120,14 @@ def choose(name: str, target: Target) -> Backend:
     """The backend for `name` on this target. A named one runs or raises."""
     if name == "auto":
         return _fastest(target)
-    if name in lowerings.LOWERINGS and target.platform != "cuda":
+    platform, device = ("cpu", "the CPU") if name == "cpu" else ("cuda", "a CUDA device")
+    if name in (*lowerings.LOWERINGS, "cpu") and target.platform != platform:
         raise ValueError(
-            f"backend={name!r} needs a CUDA device, but this call runs on platform {target.platform!r}. "
+            f"backend={name!r} needs {device}, but this call runs on platform {target.platform!r}. "
             "Use backend='auto' or 'xla'."
         )
+    if name == "cpu" and target.exporting:
+        raise ValueError("backend='cpu' cannot be exported, as an export holds no C++. Use backend='auto' or 'xla'.")
     try:
         return load(name, target.platform)
     except lowerings.Unavailable as error:

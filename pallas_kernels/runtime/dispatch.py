@@ -22,10 +22,28 @@ from pallas_kernels.runtime.metal import metal_platform
 
 
 class Target(NamedTuple):
-    """What a function is being lowered for."""
+    """What a function is being lowered for. `partitioned` says that XLA itself will divide it between devices."""
 
     platform: str
     exporting: bool = False
+    partitioned: bool = False
+
+    @property
+    def calls_cpp(self) -> bool:
+        """An export may be loaded without the C++, and XLA cannot divide a call to it."""
+        return self.platform == "cpu" and not self.exporting and not self.partitioned
+
+
+def target_of(platform: str | None, context: Any) -> Target:
+    """The target of a lowering rule that was registered for `platform`, or for none."""
+    module = context.module_context
+    axes = module.axis_context
+    if hasattr(axes, "manual_axes"):
+        partitioned = any(size > 1 and name not in axes.manual_axes for name, size in axes.mesh.shape.items())
+    else:
+        partitioned = getattr(axes, "num_devices", 1) > 1
+    exporting = getattr(getattr(module, "lowering_parameters", None), "for_export", False)
+    return Target(platform or metal_platform(context) or "other", exporting, partitioned)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,13 +102,12 @@ def _shapes(*arrays: Any, call: _Call) -> list[Any]:
 
 
 def _lower(platform: str | None, context: Any, *arrays: Any, call: _Call) -> Any:
-    exporting = getattr(getattr(context.module_context, "lowering_parameters", None), "for_export", False)
-    target = Target(platform or metal_platform(context) or "other", exporting)
+    target = target_of(platform, context)
 
     def run(*arrays: Array) -> list[Array]:
         return jax.tree.leaves(call.function(target, *call.inputs.unflatten(arrays)))
 
-    # Under `shard_map`, a type may say how it varies between devices. Neither the kernels nor the loops keep that.
+    # Under `shard_map`, a type may say how it varies between devices. No kernel keeps that.
     context = context.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype, x.weak_type) for x in context.avals_in])
     with getattr(config, "_check_vma", contextlib.nullcontext)(False):
         return mlir.lower_fun(run, multiple_results=True)(context, *arrays)

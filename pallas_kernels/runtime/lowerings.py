@@ -19,7 +19,7 @@ _HOPPER_SHARED_BYTES = 112 << 10
 
 
 class Unavailable(Exception):
-    """A lowering cannot run the kernels. The message says why."""
+    """A backend cannot run its kernels. The message says why."""
 
 
 def cards() -> tuple[Any, ...]:

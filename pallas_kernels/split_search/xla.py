@@ -1,37 +1,17 @@
 """The split search in XLA."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.runtime import cpu_loops
-from pallas_kernels.split_search import Score, as_sums, best_cuts, cpu
+from pallas_kernels.split_search import Score, as_sums, best_cuts
 
 
 def search(
-    histograms: Array,
-    pairs: Array,
-    constraints: Array,
-    columns: Array,
-    score: Score,
-    outputs: int = 1,
-    *,
-    on_cpu: bool = True,
+    histograms: Array, pairs: Array, constraints: Array, columns: Array, score: Score, outputs: int = 1
 ) -> tuple[Array, Array, Array]:
     """See the package."""
-    found = [jax.ShapeDtypeStruct((*pairs.shape[:2], 2, len(columns)), kind) for kind in (jnp.float32, jnp.int32)]
-    by_loop, at_once = (functools.partial(way, score=score, outputs=outputs) for way in (cpu.search, _search_at_once))
-    return cpu_loops.choose(
-        by_loop, at_once, (histograms, *found), histograms, pairs, constraints, columns, wanted=on_cpu
-    )
-
-
-def _search_at_once(
-    histograms: Array, pairs: Array, constraints: Array, columns: Array, score: Score, outputs: int
-) -> tuple[Array, Array, Array]:
     alone = pairs.shape[:2] == (1, 1)
 
     def child(cells: Array, limits: Array) -> tuple[Array, Array]:

@@ -25,6 +25,8 @@ DEPTHWISE = hb.Config(growth="depthwise", max_depth=6, max_leaves=24)
 
 @functools.cache
 def grower(backend, config, width):
+    if backend.name == "cpu" and width > 1:
+        pytest.skip("it splits one node at a time")
     plan = Plan(config, LAYOUT, Precision("int32", ROWS), width=width)
 
     @jax.jit
@@ -35,7 +37,8 @@ def grower(backend, config, width):
         limits = tree_params(plan, on_device(hyper)[0], integers, jnp.uint32(0))
         inputs = TreeInputs(integers.values, active, grad, hess, integers.powers, limits)
         words = LAYOUT.packing.pack(bins[:, LAYOUT.features])
-        grown = grow_with(plan, backend, BinnedRows(words, None, None), jax.tree.map(lambda x: x[None], inputs))
+        binned = BinnedRows(words, None, None, jnp.zeros((LAYOUT.num_features, 1023), jnp.int32))
+        grown = grow_with(plan, backend, binned, jax.tree.map(lambda x: x[None], inputs))
         return jax.tree.map(lambda x: x[0], grown), integers
 
     return grow

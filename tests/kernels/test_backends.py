@@ -19,7 +19,8 @@ import hessboost_jax as hb
 from hessboost_jax._data.schema import Schema
 from hessboost_jax._grower import grower
 from hessboost_jax._model.model import empty_model
-from pallas_kernels.runtime import backends, cpu_loops, lowerings
+from pallas_kernels import native
+from pallas_kernels.runtime import backends, lowerings
 from pallas_kernels.runtime.dispatch import Target
 
 pytestmark = pytest.mark.backends
@@ -181,9 +182,10 @@ def test_the_probe_tells_a_right_result_from_a_wrong_one(backend):
 
 
 @pytest.mark.core
-def test_auto_warns_of_other_slow_paths_unless_xla_is_named(monkeypatch):
-    monkeypatch.setattr(cpu_loops, "is_supported", lambda: False)
-    for platform, cause in (("cpu", r"Install 'jax>=0\.10,<0\.13'"), ("other", "has no kernels")):
+def test_auto_warns_of_other_slow_paths_unless_xla_is_named(monkeypatch, tmp_path):
+    monkeypatch.setattr(native, "PATH", tmp_path / "none.so")
+    monkeypatch.setattr(native, "_loaded", native._loaded.__wrapped__)
+    for platform, cause in (("cpu", r"not built\. Install a C\+\+ compiler"), ("other", "has no kernels")):
         with pytest.warns(UserWarning, match=cause):
             assert backends.choose("auto", Target(platform)).name == "xla"
         with warnings.catch_warnings(action="error"):

@@ -63,7 +63,8 @@ def grow(backend, rows, layout, settings):
     integers = quantise(grad, grad, jnp.int32(rows), grad.astype(jnp.uint32), precision)
     params = tree_params(plan, on_device(hb.Hyper())[0], integers, jnp.uint32(0))
     inputs = TreeInputs(integers.values, jnp.ones(rows, bool), grad, grad, integers.powers, params)
-    binned = BinnedRows(words, layout.packing.by_column(words), jnp.ones(1, jnp.int32) if layout.categorical else None)
+    levels, edges = jnp.ones(1, jnp.int32) if layout.categorical else None, jnp.zeros((layout.num_features, 255), int)
+    binned = BinnedRows(words, layout.packing.by_column(words), levels, edges)
     grow_with(plan, backend, binned, jax.tree.map(lambda x: x[None], inputs))
 
 

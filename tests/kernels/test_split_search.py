@@ -7,6 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from hessboost_jax._grower.gain import SplitGain
+from hessboost_jax._grower.quantise import Precision
+from pallas_kernels.split_search import xla
+
 
 def score(left, right, total, rule, column, xp=jnp):
     mixed = sum(limb[0] * 3 + limb[1] for limb in left) + right[0][0] + total[0][1]
@@ -46,3 +50,29 @@ def test_subtraction_and_best_cuts(backend, members, width, limbs, columns, wind
             assert (found[1][at], found[2][at]) == best(cells, rules[at[:3]], numbers[column])
     used = np.r_[:columns, 16:windows]
     np.testing.assert_array_equal(found[0][..., used, :], histograms[..., used, :])
+
+
+@pytest.mark.parametrize(("precision", "outputs", "monotone"), [("int32", 1, True), ("exact", 3, False)])
+def test_the_copy_of_the_gain_in_cpp_has_the_bits_of_xla(cpp, precision, outputs, monotone):
+    from pallas_kernels.split_search import cpu
+
+    gain = SplitGain(Precision(precision, 5000), outputs, monotone)
+    shape = (4, 2, outputs * (len(gain.precision.widths) + 1), 256, 16, 2)
+    searches = [jax.jit(functools.partial(each.search, score=gain, outputs=outputs)) for each in (cpu, xla)]
+    splittable = 0
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+        size, filled = 10 ** rng.integers(1, 7, 2), rng.random((4, 2, 1, 256, 16, 1)) < rng.choice([0.01, 0.3, 1])
+        cells = (rng.integers([-size[0], 0], size, shape) * filled).astype(np.int32)
+        cells[:, 0] += cells[:, 1]
+        # reg_lambda, reg_alpha, min_weight, min_gain, min_share, and the two bounds.
+        options = [0, 1, 1e4, 2.0**60], [0, 0, 50, 1e7], [0, 100], [0, 0, 3], [0, 0.1], [-np.inf, -0.1], [np.inf, 0.02]
+        limits = np.stack([rng.choice(each, (4, 1, 2)) for each in options], -1).astype(np.float32)
+        pairs, signs = (
+            np.int32([[[1, 0, side]] for side in (0, 1, 0, 1)]),
+            np.float32(rng.integers(-1, 2, 16) * monotone),
+        )
+        found, expected = (jax.device_get(search(cells, pairs, limits, signs)) for search in searches)
+        jax.tree.map(np.testing.assert_array_equal, found, expected)
+        splittable += np.count_nonzero(found[1] > 0)
+    assert splittable > 1000

@@ -7,6 +7,7 @@ import jax
 import pytest
 
 from hessboost_jax import __main__ as command
+from pallas_kernels import native
 
 pytestmark = pytest.mark.core
 
@@ -18,7 +19,9 @@ def test_the_report(capsys, monkeypatch):
         runpy.run_module("hessboost_jax", run_name="__main__")
     text = capsys.readouterr().out
     assert status.value.code == 0 and text.endswith("The bits agree.\n")
-    assert f"Device 0: {jax.devices()[0].device_kind}" in text and "on cpu with the xla backend" in text
+    assert f"Device 0: {jax.devices()[0].device_kind}" in text
+    has_cpp = jax.default_backend() == "cpu" and native.is_available()
+    assert f"on cpu with the {'cpu' if has_cpp else 'xla'} backend" in text
     assert ("on cuda with the" in text) == (jax.default_backend() == "gpu")
 
 

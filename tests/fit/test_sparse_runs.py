@@ -1,0 +1,96 @@
+"""Runs that keep their matrices sparse, against the same tables as dense arrays."""
+
+import numpy as np
+import pytest
+import runs
+
+import hessboost_jax as hb
+from hessboost_jax._fit.prepare import prepare
+from pallas_kernels.sparse_rows import SparseRows
+
+sparse = pytest.importorskip("scipy.sparse")
+pytestmark = pytest.mark.usefixtures("cpp")
+HYPER = hb.Hyper(min_child_samples=3, learning_rate=0.3, min_data_per_group=5, cat_smooth=1)
+
+
+def table(rows=3000, seed=0):
+    """Counts, signed values with NaN, a full column, an empty one, levels, and values that float32 would merge."""
+    rng = np.random.default_rng(seed)
+    x = rng.integers(1, 5, (rows, 300)) * (rng.random((rows, 300)) < 0.01).astype(float)
+    x[:, 0], x[:, 1] = rng.normal(size=rows), 0
+    x[:, 2] = rng.choice([0, np.nan, -2.5, -1, 0.5, 3], rows, p=[0.5, *[0.1] * 5])
+    x[:, 3], x[:, 4] = rng.integers(0, 12, rows), (2.0**40 + rng.integers(0, 3, rows)) * (rng.random(rows) < 0.2)
+    score = x[:, 0] + np.nan_to_num(x[:, 2], nan=2) + np.cos(x[:, 3]) + x[:, 4] % 3 + x[:, 5:60].sum(1)
+    return x, score + rng.normal(size=rows) / 3
+
+
+def both(function, *tables):
+    runs.assert_same_bytes(function(*map(sparse.csr_array, tables)), expected := function(*tables))
+    return expected
+
+
+def test_only_a_thin_matrix_on_the_cpu_backend_stays_sparse():
+    x, y = table()
+
+    def is_sparse(x, config=None, **options):
+        return isinstance(prepare(sparse.csr_array(x), y, config, None, **options).data.words, SparseRows)
+
+    assert is_sparse(x) and is_sparse(x, valid=(x[:9], y[:9]))
+    assert not is_sparse(x + 1) and not is_sparse(x, hb.Config(backend="xla")) and not is_sparse(x, valid=(x, y))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        runs.slow({"boosting": "dart", "growth": "depthwise", "max_depth": 5}),
+        runs.slow({"precision": "exact", "monotone_constraints": (1, 0, -1, *[0] * 297)}),
+        runs.slow({"objective": "multiclass", "vector_leaves": True}),
+    ],
+    ids=str,
+)
+def test_the_model_and_the_history_are_those_of_the_dense_table(settings):
+    (x, y), (held, held_y) = table(), table(700, 1)
+    if "objective" in settings:
+        y, held_y = (np.digitize(each, [0, 2]) for each in (y, held_y))
+    sampled = HYPER.replace(subsample=0.7, colsample_bytree=0.8, colsample_bynode=0.8)
+    for hyper, missing in ((HYPER, None), (sampled, None), (HYPER.replace(min_child_samples=40), 0)):
+
+        def fit(x, held, hyper=hyper, missing=missing):
+            options = {"valid": (held, held_y), "categorical": [3], "missing": missing, "return_history": True}
+            return hb.fit(x, y, hb.Config(**settings), hyper, num_rounds=12, **options)
+
+        model = both(fit, x, held)[0]
+        assert {0, 2, 3, 4, 5} <= set(np.ravel(model.trees.feature).tolist()) or hyper is not HYPER
+
+
+@pytest.mark.slow
+def test_many_rows_and_more_splits_than_marks():
+    x, y = table(40_000)
+    model = both(lambda x: hb.fit(x, y, hb.Config(max_leaves=600), HYPER, num_rounds=3, max_bins=1000), x)
+    assert model.trees.num_leaves.min() == 600
+
+
+@pytest.mark.slow
+def test_warm_starts_folds_and_a_toy_table():
+    (x, y), (other, other_y) = table(), table(seed=2)
+    first = hb.fit(other, other_y, hyper=HYPER, num_rounds=3, categorical=[3])
+    both(
+        lambda x, held: hb.fit(x, y, hyper=HYPER, num_rounds=3, model=first, valid=(held, other_y[:99]), patience=1),
+        x,
+        other[:99],
+    )
+    both(lambda x: hb.cross_validate(x, y, hyper=HYPER, num_rounds=4, folds=3).predictions, x)
+    both(lambda x: hb.fit(x, y[:500], hyper=HYPER, num_rounds=3), x[:500])
+
+
+@pytest.mark.slow
+def test_a_checkpoint_passes_between_the_two_forms(tmp_path, monkeypatch):
+    monkeypatch.setattr("hessboost_jax._data.binning._BLOCK_CELLS", 300 * 700)
+    x, y = table()
+    for rounds, form in ((3, sparse.csr_array), (5, np.array), (8, sparse.csr_array)):
+        model = hb.fit(form(x), y, hyper=HYPER, num_rounds=rounds, checkpoint=tmp_path)
+    runs.assert_same_bytes(model, hb.fit(x, y, hyper=HYPER, num_rounds=8))
+    x[5, 0] = 0
+    with pytest.raises(ValueError, match="X differs"):
+        hb.fit(sparse.csr_array(x), y, hyper=HYPER, num_rounds=9, checkpoint=tmp_path)
