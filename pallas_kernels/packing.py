@@ -7,6 +7,7 @@ wide one. Each of these parts is padded to 16 windows.
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -69,7 +70,8 @@ class Packing:
 
         It is None where it would not pay: for few rows, for long or sparse ones, and with wide columns.
         """
-        if words.shape[0] < 1 << 18 or not 0 < words.shape[1] <= 16 or self.wide:
+        fewest = 1 << 15 if jax.default_backend() == "cpu" else 1 << 18
+        if words.shape[0] < fewest or not 0 < words.shape[1] <= 16 or self.wide:
             return None
         return jnp.pad(metal_safe(lambda x: x.view(jnp.uint8), words).T, ((0, 0), (0, -len(words) % 512)))
 

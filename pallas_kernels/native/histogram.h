@@ -54,55 +54,76 @@ struct Values {
   Index pairs;
 };
 
-// Rows are added a block at a time, to a few columns at a time: their cells then stay in the first cache, and their
-// addresses in registers.
-constexpr Index kBlockRows = 1024;
+// A strip of a block of rows is copied first, so that their cache misses overlap. It is then added to a few columns at
+// a time: their cells stay in the first cache, and their addresses in registers.
+constexpr Index kBlockRows = 512;
+constexpr Index kStripBytes = 32;
 constexpr Index kGroupColumns = 8;
-constexpr Index kPrefetchRows = 24;
 
-struct RowBlock {
-  std::array<const uint8_t*, kBlockRows + kPrefetchRows> row;
-  std::array<Cell, kBlockRows> added;
-  Index size;
+struct Strip {
+  alignas(64) std::array<uint8_t, kBlockRows * kStripBytes> bytes;
+  // Where in a row it begins.
+  Index offset, rows;
 };
 
 template <class Bin, int kColumns, bool kAdjacent>
-void AddGroup(const RowBlock& block, const Shape::Entry* columns, Cell* cells) {
+void AddGroup(const Strip& strip, const Cell* added, const Shape::Entry* columns, Cell* cells) {
+  const Index first = columns[0].field >> 1;
   std::array<Cell*, kColumns> own;
   std::array<Index, kColumns> offset;
   for (int k = 0; k < kColumns; ++k) {
     own[k] = cells + columns[k].cells.begin;
-    offset[k] = kAdjacent ? (columns[0].field >> 1) + k * sizeof(Bin) : columns[k].field >> 1;
+    offset[k] = kAdjacent ? k : (columns[k].field >> 1) - first;
+    // Hides the sum from the compiler, which would add its parts up again for every row.
+    asm("" : "+r"(own[k]));
   }
-  for (Index i = 0, size = block.size; i < size; ++i) {
-    __builtin_prefetch(block.row[i + kPrefetchRows] + offset[kColumns - 1]);
-    const uint8_t* row = block.row[i];
-    const Cell added = block.added[i];
-    for (int k = 0; k < kColumns; ++k) own[k][ReadBin<Bin>(row + offset[k])] += added;
+  const uint8_t* row = &strip.bytes[first - strip.offset];
+  for (const Cell* const end = added + strip.rows; added < end; ++added, row += kStripBytes) {
+    const Cell value = *added;
+    for (int k = 0; k < kColumns; ++k) own[k][ReadBin<Bin>(row + offset[k])] += value;
   }
 }
 
 template <int kColumns = kGroupColumns>
-void AddNarrowGroup(const RowBlock& block, const Shape::Entry* columns, Index count, Cell* cells) {
+void AddNarrowGroup(const Strip& strip, const Cell* added, const Shape::Entry* columns, Index count, Cell* cells) {
   if constexpr (kColumns > 1) {
-    if (count < kColumns) return AddNarrowGroup<kColumns - 1>(block, columns, count, cells);
+    if (count < kColumns) return AddNarrowGroup<kColumns - 1>(strip, added, columns, count, cells);
   }
   bool adjacent = true;
   for (int k = 1; k < kColumns; ++k) adjacent &= columns[k].field == columns[0].field + 2 * k;
-  (adjacent ? AddGroup<uint8_t, kColumns, true> : AddGroup<uint8_t, kColumns, false>)(block, columns, cells);
+  (adjacent ? AddGroup<uint8_t, kColumns, true> : AddGroup<uint8_t, kColumns, false>)(strip, added, columns, cells);
 }
 
-inline void AddBlock(const RowBlock& block, const Shape& shape, Range columns, Cell* cells) {
+inline void AddStrip(const Strip& strip, const Cell* added, const Shape& shape, Range columns, Cell* cells) {
   for (Index first = columns.begin, count = 1; first < columns.end; first += count) {
     count = 1;
     if (IsWide(shape[first].field)) {
-      AddGroup<uint16_t, 1, true>(block, &shape[first], cells);
+      AddGroup<uint16_t, 1, true>(strip, added, &shape[first], cells);
       continue;
     }
     const Index left = columns.end - first, even = CeilDiv(left, CeilDiv(left, kGroupColumns));
     while (count < even && !IsWide(shape[first + count].field)) ++count;
-    AddNarrowGroup(block, &shape[first], count, cells);
+    AddNarrowGroup(strip, added, &shape[first], count, cells);
   }
+}
+
+// Copies the strip that has the first of `columns`, and returns those that follow it there.
+inline Range CopyStrip(const Rows& rows, const int32_t* list, const Shape& shape, Range columns, Strip& strip) {
+  const auto copy = [&](auto bytes) {
+    strip.offset = std::min<Index>(shape[columns.begin].field >> 1, rows.stride - bytes);
+    const uint8_t* from = rows.bytes + strip.offset;
+    for (Index i = 0, count = strip.rows, stride = rows.stride; i < count; ++i) {
+      std::memcpy(&strip.bytes[i * kStripBytes], from + list[i] * stride, bytes);
+    }
+    const auto is_inside = [&](int32_t field) {
+      return field >> 1 >= strip.offset && (field >> 1) + (field & 1) < strip.offset + bytes;
+    };
+    Range inside{columns.begin, columns.begin + 1};
+    while (inside.end < columns.end && is_inside(shape[inside.end].field)) ++inside.end;
+    return inside;
+  };
+  if (rows.stride < kStripBytes) return copy(std::integral_constant<Index, kLeastRowBytes>());
+  return copy(std::integral_constant<Index, kStripBytes>());
 }
 
 // Sets these columns of a histogram to the sums over the rows in `list`.
@@ -112,19 +133,22 @@ inline void SumRows(const Rows& rows, Values values, const int32_t* list, Range 
   for (Index pair = 0; pair < values.pairs; ++pair) {
     std::fill_n(histogram + pair * shape.stride() + cells.begin, cells.size(), 0);
   }
-  RowBlock block;
+  Strip strip;
+  const Scratch<Cell> added(values.pairs, kBlockRows);
   for (Index first = listed.begin; first < listed.end; first += kBlockRows) {
-    block.size = std::min(kBlockRows, listed.end - first);
-    for (Index i = 0; i < block.size + kPrefetchRows; ++i) {
-      block.row[i] = rows.bytes + list[std::min(first + i, listed.end - 1)] * rows.stride;
-    }
+    const Index count = strip.rows = std::min(kBlockRows, listed.end - first);
     for (Index pair = 0; pair < values.pairs; ++pair) {
       const int32_t* own = values.data + 2 * pair * rows.count;
-      for (Index i = 0; i < block.size; ++i) {
+      for (Index i = 0; i < count; ++i) {
         const Index row = list[first + i];
-        block.added[i] = Join(own[2 * row], own[2 * row + 1]);
+        added[pair * kBlockRows + i] = Join(own[2 * row], own[2 * row + 1]);
       }
-      AddBlock(block, shape, columns, histogram + pair * shape.stride());
+    }
+    for (Range left = columns, inside; left.size() > 0; left.begin = inside.end) {
+      inside = CopyStrip(rows, list + first, shape, left, strip);
+      for (Index pair = 0; pair < values.pairs; ++pair) {
+        AddStrip(strip, &added[pair * kBlockRows], shape, inside, histogram + pair * shape.stride());
+      }
     }
   }
 }

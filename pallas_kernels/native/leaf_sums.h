@@ -8,14 +8,12 @@
 
 namespace hessboost {
 
-// As `digits` of hessboost_jax/_numerics/sums.py.
-inline std::array<int32_t, 3> Digits(float x) {
-  std::array<int32_t, 3> digits;
-  for (int32_t& digit : digits) {
-    digit = Truncate(x);
-    x = Mul(x - static_cast<float>(digit), 65536);
-  }
-  return digits;
+// Takes the next digit off `x`, as `digits` of hessboost_jax/_numerics/sums.py does. That flushes its products, but
+// what would be flushed has no digit either way.
+inline int32_t TakeDigit(float& x) {
+  const auto digit = static_cast<int32_t>(x);
+  x = (x - static_cast<float>(digit)) * 65536;
+  return digit;
 }
 
 // Writes int32[2, 3, leaves]: the sums over `rows` of the digits of the two arrays, each times its factor.
@@ -28,8 +26,8 @@ inline void SumLeaves(const int32_t* leaf, const float* first, const float* seco
     const Index count = std::min(kChunk, rows.end - begin);
     Vectorised([&added, factors, count, a = first + begin, b = second + begin] {
       for (Index i = 0; i < count; ++i) {
-        const auto low = Digits(Mul(a[i], factors[0])), high = Digits(Mul(b[i], factors[1]));
-        for (int digit = 0; digit < 3; ++digit) added[digit][i] = Join(low[digit], high[digit]);
+        float low = WithinInt32(a[i] * factors[0]), high = WithinInt32(b[i] * factors[1]);
+        for (int digit = 0; digit < 3; ++digit) added[digit][i] = Join(TakeDigit(low), TakeDigit(high));
       }
     });
     for (Index i = 0; i < count; ++i) {

@@ -40,8 +40,9 @@ inline float Clip(float x, float low, float high) {
   return x < low ? low : capped;
 }
 
-// The whole part, or 0 where int32 has none: C++ leaves that conversion undefined.
-inline int32_t Truncate(float x) { return static_cast<int32_t>(std::fabs(x) < 0x1p31F ? x : 0.0F); }
+// `x`, or 0 where int32 cannot hold its whole part: C++ leaves that conversion undefined.
+inline float WithinInt32(float x) { return std::fabs(x) < 0x1p31F ? x : 0.0F; }
+inline int32_t Truncate(float x) { return static_cast<int32_t>(WithinInt32(x)); }
 
 // As `draw` of hessboost_jax/_numerics/hashing.py.
 inline uint32_t Mix(uint32_t x) {
@@ -74,18 +75,18 @@ inline int Lanes() {
 
 #ifdef __x86_64__
 template <class Loops>
-__attribute__((target("avx512f,avx512vl,avx512bw,avx512dq"), flatten)) void WithAvx512(const Loops& loops) {
+__attribute__((target("avx512f,avx512vl,avx512bw,avx512dq"), flatten)) void WithAvx512(Loops loops) {
   loops();
 }
 template <class Loops>
-__attribute__((target("avx2"), flatten)) void WithAvx2(const Loops& loops) {
+__attribute__((target("avx2"), flatten)) void WithAvx2(Loops loops) {
   loops();
 }
 #endif
 
 // Runs plain loops, which are inlined into one copy for each instruction set and vectorised there by the compiler.
 template <class Loops>
-void Vectorised(const Loops& loops) {
+void Vectorised(Loops loops) {
 #ifdef __x86_64__
   if (Lanes() == 16) return WithAvx512(loops);
   if (Lanes() == 8) return WithAvx2(loops);

@@ -1,6 +1,7 @@
 // Sends rows to the two sides of a split.
 #pragma once
 
+#include <array>
 #include <numeric>
 #include <vector>
 
@@ -32,6 +33,7 @@ constexpr Index kRoutingGrain = 1 << 12;
 template <class GoesLeft>
 Index PartitionBy(Team& team, int32_t* list, Range range, int32_t* spare, const GoesLeft& goes_left) {
   const Index parts = team.Parts(range.size(), kRoutingGrain);
+  constexpr Index kChunk = 256;
   const Range all{0, range.size()};
   int32_t *const rows = list + range.begin, *const lefts = spare, *const rights = spare + all.end;
   std::vector<Index> before(parts + 1);
@@ -42,10 +44,16 @@ Index PartitionBy(Team& team, int32_t* list, Range range, int32_t* spare, const 
     int32_t *const left = (part == 0 ? rows : lefts) + own.begin, *const right = rights + own.begin;
     const int32_t* const from = rows + own.begin;
     Index count = 0;
-    for (Index i = 0; i < own.size(); ++i) {
-      // Both sides get every row, and only one keeps it, as a branch would be mispredicted half the time.
-      const int32_t row = left[count] = right[i - count] = from[i];
-      count += static_cast<Index>(test(row));
+    for (Index first = 0; first < own.size(); first += kChunk) {
+      // All the bins are read before any row is moved, so that their cache misses overlap.
+      std::array<uint8_t, kChunk> sides;
+      const Index size = std::min(kChunk, own.size() - first);
+      for (Index i = 0; i < size; ++i) sides[i] = test(from[first + i]);
+      for (Index i = 0; i < size; ++i) {
+        // Both sides get every row, and only one keeps it, as a branch would be mispredicted half the time.
+        left[count] = right[first + i - count] = from[first + i];
+        count += sides[i];
+      }
     }
     before[part + 1] = count;
   });

@@ -24,6 +24,8 @@ struct Column {
   int32_t operator[](Index row) const { return wide ? ReadBin<uint16_t>(Place(row)) : *Place(row); }
 };
 
+constexpr Index kLeastRowBytes = 16;
+
 struct Rows {
   const uint8_t* bytes;
   Index count, stride;
@@ -31,7 +33,9 @@ struct Rows {
   const uint8_t* by_column = nullptr;
   Index column_stride = 0;
 
-  bool Has(int32_t field) const { return field >= 0 && (field >> 1) + (field & 1) < stride; }
+  bool Has(int32_t field) const {
+    return stride >= kLeastRowBytes && field >= 0 && (field >> 1) + (field & 1) < stride;
+  }
 
   Column operator[](int32_t field) const {
     if (by_column != nullptr && !IsWide(field)) return {by_column + (field >> 1) * column_stride, 1, false};

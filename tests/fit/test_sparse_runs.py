@@ -44,10 +44,10 @@ def test_only_a_thin_matrix_on_the_cpu_backend_stays_sparse():
     [
         {},
         runs.slow({"boosting": "dart", "growth": "depthwise", "max_depth": 5}),
-        runs.slow({"precision": "exact", "monotone_constraints": (1, 0, -1, *[0] * 297)}),
+        runs.slow({"precision": "exact", "monotone_constraints": (1, 0, 1, *[0] * 297)}),
         runs.slow({"objective": "multiclass", "vector_leaves": True}),
     ],
-    ids=str,
+    ids=lambda settings: "-".join(settings),
 )
 def test_the_model_and_the_history_are_those_of_the_dense_table(settings):
     (x, y), (held, held_y) = table(), table(700, 1)
@@ -80,7 +80,7 @@ def test_warm_starts_folds_and_a_toy_table():
         x,
         other[:99],
     )
-    both(lambda x: hb.cross_validate(x, y, hyper=HYPER, num_rounds=4, folds=3).predictions, x)
+    both(lambda x: hb.cross_validate(x, y, hb.Config(), HYPER, num_rounds=4, folds=3).predictions, x)
     both(lambda x: hb.fit(x, y[:500], hyper=HYPER, num_rounds=3), x[:500])
 
 
