@@ -11,7 +11,9 @@ from hessboost_jax._boosting.state import Info, State, check
 from hessboost_jax._boosting.step import train_step, update
 from hessboost_jax._data.bins import Bins, fit_bins
 from hessboost_jax._data.dataset import Dataset, dataset
-from hessboost_jax._explain.plots import plot_history, plot_importance, plot_tree
+from hessboost_jax._explain.dependence import partial_dependence
+from hessboost_jax._explain.interactions import shap_interactions
+from hessboost_jax._explain.plots import plot_history, plot_importance, plot_partial_dependence, plot_tree
 from hessboost_jax._explain.shap import shap_values
 from hessboost_jax._explain.table import tree_table
 from hessboost_jax._fit.checkpoint import Checkpoint
@@ -79,8 +81,10 @@ __all__ = [
     "leaf_index",
     "leaves",
     "load",
+    "partial_dependence",
     "plot_history",
     "plot_importance",
+    "plot_partial_dependence",
     "plot_tree",
     "portable",
     "predict",
@@ -89,6 +93,7 @@ __all__ = [
     "refit",
     "save",
     "save_encoding",
+    "shap_interactions",
     "shap_values",
     "shard",
     "slice_rounds",

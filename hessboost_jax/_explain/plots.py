@@ -1,17 +1,19 @@
 """Plots, with Matplotlib. Each draws on `ax`, or on a new figure, and returns the axes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hessboost_jax._explain.conditions import feature_names
+from hessboost_jax._explain.dependence import partial_dependence
+from hessboost_jax._explain.grids import feature_numbers
 from hessboost_jax._explain.table import describe_trees
 from hessboost_jax._extras import require
 from hessboost_jax._model.importance import feature_importance
 from hessboost_jax._model.model import Model, rounds_on_host
 from hessboost_jax._settings import checks
-from hessboost_jax._typing import ArrayLike, ImportanceKind
+from hessboost_jax._typing import ArrayLike, Features, ImportanceKind
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -107,6 +109,70 @@ def plot_history(
     ax.set_xlabel("Rounds")
     ax.set_ylabel(_line(metric), **_LITERAL)
     ax.locator_params("x", integer=True)
+    return ax
+
+
+def plot_partial_dependence(
+    model: Model,
+    X: Features,
+    features: int | str | Sequence[int | str],
+    *,
+    output: int | None = None,
+    ax: "Axes | None" = None,
+    **options: Any,
+) -> "Axes":
+    """`partial_dependence` as a line for each output; as dots for a categorical feature; or as a map for a pair.
+
+    Args:
+        model: A trained model.
+        X: As for `partial_dependence`.
+        features: One feature or two.
+        output: The one output to draw. A map of a model with several needs it.
+        ax: Matplotlib axes, in place of a new figure.
+        **options: For `partial_dependence`.
+
+    Returns:
+        The Matplotlib axes.
+
+    Examples:
+        >>> hb.plot_partial_dependence(model, X, 0).get_xlabel()
+        'x0'
+    """
+    rounds_on_host(model, "plot_partial_dependence")
+    numbers = feature_numbers(model.schema, features)
+    if len(numbers) > 2:
+        raise ValueError(f"A plot takes one feature or two; got {len(numbers)}.")
+    if len(numbers) == 2 and output is None and model.num_outputs > 1:
+        raise ValueError(f"A map shows one of the model's {model.num_outputs} outputs. Set output.")
+    grid, average = partial_dependence(model, X, features, **options)
+    grid = grid if isinstance(grid, list) else [grid]
+    average = average.reshape(*map(len, grid), -1)
+    shown = range(average.shape[-1]) if output is None else [checks.whole("output", output, 0, average.shape[-1] - 1)]
+    ax, places = _axes(ax, 6.4, 4), []
+    for number, (axis, feature, values) in enumerate(zip((ax.xaxis, ax.yaxis), numbers, grid, strict=False)):
+        name = _line(feature_names(model.schema)[feature])
+        if values.dtype.kind == "m":
+            name, values = f"{name}, seconds", values / np.timedelta64(1, "s")
+        axis.set_label_text(name, **_LITERAL)
+        # A missing or infinite value has no place on a scale, so a grid with one is drawn as levels are.
+        if feature in model.schema.categorical or not np.isfinite(values).all():
+            labels = ["missing" if each is None or each != each else _line(each) for each in values]
+            axis.set_ticks(range(len(values)), labels, rotation=90 * (not number and len(values) > 6), **_LITERAL)
+            places.append((np.arange(len(values)), "o"))
+        else:
+            values, order = np.unique(values, return_index=True)
+            average = average.take(order, number)
+            places.append((values, "-" if len(values) > 1 else "o"))
+    label = "Mean margin" if options.get("raw") else "Mean prediction"
+    if len(places) == 2:
+        mesh = ax.pcolormesh(places[0][0], places[1][0], average[..., shown[0]].T, shading="nearest")
+        ax.figure.colorbar(mesh, ax=ax, label=label)
+        return ax
+    for each in shown:
+        ax.plot(places[0][0], average[:, each], places[0][1], label=f"Output {each}")
+    if len(shown) > 1:
+        ax.legend()
+    ax.set_ylabel(label)
     return ax
 
 
