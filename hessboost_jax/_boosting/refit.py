@@ -27,7 +27,7 @@ from hessboost_jax._model.walks import Walker
 from hessboost_jax._numerics import floats
 from hessboost_jax._numerics.pytrees import is_traced, off_mesh
 from hessboost_jax._objectives.resolve import check_labels, resolve_objective, with_classes
-from hessboost_jax._objectives.resolved import ResolvedObjective, row_weights, with_offset
+from hessboost_jax._objectives.resolved import ResolvedObjective, map_leaves, row_weights, with_offset
 from hessboost_jax._objectives.smooth import flush, mul
 from hessboost_jax._programs.program import LARGE, program
 from hessboost_jax._settings import checks
@@ -153,17 +153,19 @@ def _round_values(
     if objective.leaf_quantiles is not None:
         residuals = flush(data.y).reshape(data.num_rows, -1).T - head.by_output(margin)
         renewal = Renewal(residuals, objective.leaf_quantiles, weight, leaf, factor=objective.quantile_weights(data))
-    return leaf_values(
+    learning_rate = mode_of(config).learning_rate(hyper)
+    steps = leaf_values(
         trees,
         leaf_totals(terms, leaf, size, _backend(config)).swapaxes(1, 2),
         jax.vmap(lambda tree: follows_sorted_split(model, tree, hyper.max_cat_to_onehot))(trees),
         hyper,
         tuple(config.monotone_constraints or ()),
-        learning_rate=mode_of(config).learning_rate(hyper),
+        learning_rate=learning_rate,
         renewal=renewal,
         log_link=objective.log_link(hyper),
         differentiable=True,
     )
+    return map_leaves(objective.leaf_map(margin, data), steps, learning_rate)
 
 
 @program(static=(4,), most=LARGE)

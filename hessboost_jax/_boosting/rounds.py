@@ -18,7 +18,7 @@ from hessboost_jax._grower.waves import BinnedRows
 from hessboost_jax._model.model import Trees
 from hessboost_jax._numerics import collectives, floats, hashing, keys
 from hessboost_jax._numerics.hashing import Stream
-from hessboost_jax._objectives.resolved import LogLink
+from hessboost_jax._objectives.resolved import LeafMap, LogLink, map_leaves
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._sharding.part import is_weighted, total_rows
 from pallas_kernels.runtime.dispatch import over_members
@@ -32,6 +32,7 @@ class Gradients(NamedTuple):
         residuals: If given, each output's leaves are renewed as its entry in `quantiles` of these.
         quantile_weights: As `Renewal.factor`.
         log_link: If given, the loss whose minimum no leaf's step may pass.
+        leaf_map: If given, it makes the leaves from the Newton steps.
     """
 
     grad: Array
@@ -41,6 +42,7 @@ class Gradients(NamedTuple):
     quantiles: tuple[float, ...] = ()
     quantile_weights: Array | None = None
     log_link: LogLink | None = None
+    leaf_map: LeafMap | None = None
 
 
 class Round(NamedTuple):
@@ -121,15 +123,16 @@ def fit_round(
     if gradients.residuals is not None:
         weight, factor = jnp.where(active, weight, 0), gradients.quantile_weights
         renewal = Renewal(gradients.residuals, gradients.quantiles, weight, grown.leaf, data.axis, factor)
-    values = leaf_values(
+    learning_rate = mode_of(state.config).learning_rate(hyper)
+    steps = leaf_values(
         trees,
         grown.leaf_totals.reshape(count, -1, plan.leaves).swapaxes(1, 2),
         tree.uses_cat_l2 == 1,
         hyper,
         tuple(plan.config.monotone_constraints or ()),
-        learning_rate=mode_of(state.config).learning_rate(hyper),
+        learning_rate=learning_rate,
         renewal=renewal,
         log_link=gradients.log_link,
         bounds=bounds,
     )
-    return Round(trees, values, grown.leaf, integers)
+    return Round(trees, map_leaves(gradients.leaf_map, steps, learning_rate), grown.leaf, integers)

@@ -223,7 +223,13 @@ def objective_gradients(
     sums, data = status.refuse_derivatives((sums, data))
     margin = with_offset(objective.head, objective.head.by_row(sums), data)
     grad, hess = map(objective.head.by_output, objective.gradients(margin, data, hyper))
-    gradients = Gradients(grad, hess, objective.constant_hessian, log_link=objective.log_link(hyper))
+    gradients = Gradients(
+        grad,
+        hess,
+        objective.constant_hessian,
+        log_link=objective.log_link(hyper),
+        leaf_map=objective.leaf_map(margin, data),
+    )
     if objective.leaf_quantiles is not None:
         y = floats.flush(data.y).reshape(data.num_rows, -1).T
         gradients = gradients._replace(

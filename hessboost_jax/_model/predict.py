@@ -186,7 +186,7 @@ def read_offset(model: Model, x: Any, offset: Any) -> Any:
         offset = offset.reshape(batch)
     if offset.shape not in ((), batch, full):
         raise ValueError(f"offset must be a number or have shape {full}; got {offset.shape}.")
-    return offset.reshape(offset.shape + (1,) * (len(full) - offset.ndim))
+    return model.head.spread(offset.reshape(offset.shape + (1,) * (len(full) - offset.ndim)))
 
 
 def _keys(model: Model, x: Array) -> tuple[Array, Array | None]:

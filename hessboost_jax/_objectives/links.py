@@ -2,13 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from hessboost_jax import portable
+from hessboost_jax._numerics import keys
 
-LINKS = ("identity", "sigmoid", "exp", "softmax", "sorted", "custom")
+DISTRIBUTIONS = ("normal", "lognormal")
+"""Links from a mean and log(sd) to that mean and sd: of the label, or of its logarithm."""
+LINKS = ("identity", "sigmoid", "exp", "softmax", "sorted", "custom", *DISTRIBUTIONS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +49,13 @@ class OutputSpec:
         """The caller's shape from [..., outputs, rows]."""
         return margin[..., 0, :] if self.flat else jnp.swapaxes(margin, -1, -2)
 
+    def spread(self, offset: Any) -> Any:
+        """An offset with outputs last. One value for all outputs moves only the mean of a distribution."""
+        if self.link not in DISTRIBUTIONS or offset.shape[-1] > 1:
+            return offset
+        xp = keys.namespace(offset)
+        return xp.concatenate([offset, xp.zeros_like(offset)], -1)
+
     def apply_link(self, margin: Array) -> Array:
         """Predictions from margins in the caller's shape."""
         if self.link == "sigmoid":
@@ -55,6 +66,8 @@ class OutputSpec:
             return portable.softmax(margin)
         if self.link == "sorted":
             return jnp.sort(margin, -1)
+        if self.link in DISTRIBUTIONS:
+            return jnp.stack([margin[..., 0], portable.exp(margin[..., 1])], -1)
         if self.link == "identity":
             return margin
         if self.function is None:

@@ -15,6 +15,9 @@ from hessboost_jax._objectives.links import OutputSpec
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._sharding.part import first_of_all
 
+LeafMap = Callable[[Array, Array], Array]
+"""`(steps, learning_rate) -> values`, from a round's Newton steps [outputs, leaves] to its leaves before shrinkage."""
+
 
 class LogLink(NamedTuple):
     """A loss of the Tweedie family, on the logarithm of the mean.
@@ -45,6 +48,8 @@ class ResolvedObjective:
         quantile_weights: `data -> float32[rows]`, factors on the rows' weights in those quantiles; or `data -> None`.
         row_loss: `(margin, data, hyper) -> float32[rows]`, a user's own loss, for the metric "loss"; else None.
         log_link: `hyper -> LogLink`, or `hyper -> None` if the loss is not of that family.
+        leaf_map: `(margin, data) -> LeafMap`, if the leaves are not the Newton steps themselves; or `-> None`. It must
+            keep the order of an output's leaves, for monotone constraints.
     """
 
     head: OutputSpec
@@ -58,6 +63,16 @@ class ResolvedObjective:
     quantile_weights: Callable[[Dataset], Array | None] = lambda _: None
     row_loss: Callable[[Array, Dataset, Hyper], Array] | None = None
     log_link: Callable[[Hyper], LogLink | None] = lambda _: None
+    leaf_map: Callable[[Array, Dataset], LeafMap | None] = lambda *_: None
+
+
+def map_leaves(leaf_map: LeafMap | None, steps: Array, learning_rate: Array) -> Array:
+    """A round's leaves [trees, leaves, values], from its Newton steps in that shape."""
+    if leaf_map is None:
+        return steps
+    trees, leaves, values = steps.shape
+    mapped = leaf_map(steps.swapaxes(1, 2).reshape(-1, leaves), learning_rate)
+    return mapped.reshape(trees, values, leaves).swapaxes(1, 2)
 
 
 def row_weights(data: Dataset) -> Array:
@@ -77,8 +92,8 @@ def offsets(head: OutputSpec, data: Dataset) -> Array | None:
     if data.offset is None:
         return None
     check_offset(head, data)
-    shape = head.shape(data.num_rows)
-    return jnp.broadcast_to(data.offset.reshape(data.num_rows, -1), (data.num_rows, head.outputs)).reshape(shape)
+    offset = head.spread(data.offset.reshape(data.num_rows, -1))
+    return jnp.broadcast_to(offset, (data.num_rows, head.outputs)).reshape(head.shape(data.num_rows))
 
 
 def with_offset(head: OutputSpec, margin: Array, data: Dataset) -> Array:
