@@ -15,7 +15,7 @@ from hessboost_jax._model.model import Model, Trees
 def _serialise(static: Any) -> bytes:
     schema, head, averaged = static
     fields = model_file.header_fields(schema, head, averaged)
-    return b"".join(container.pack(model_file.VERSION, fields, model_file.table_arrays(schema)))
+    return b"".join(container.pack(model_file.version_for(head), fields, model_file.table_arrays(schema)))
 
 
 def _deserialise(data: bytes) -> Any:

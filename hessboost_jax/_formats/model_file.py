@@ -19,10 +19,11 @@ from hessboost_jax._formats import container, files
 from hessboost_jax._model.model import Model, Trees, check_single
 from hessboost_jax._model.validate import validate
 from hessboost_jax._numerics.pytrees import is_traced
-from hessboost_jax._objectives.links import OutputSpec
+from hessboost_jax._objectives.links import DISTRIBUTIONS, OutputSpec
 from hessboost_jax._typing import PathLike
 
-VERSION = 1
+VERSION = 2
+"""The newest. A model is written in the oldest version that holds it, so that earlier releases open what they can."""
 _SCHEMA_FIELDS = ("num_features", "categorical", "missing", "wide")
 _FRAME_FIELDS = ("names", "labels", "times", "rules", "lenient")
 """Of the schema too, but left out when they are empty."""
@@ -61,9 +62,8 @@ def save(model: Model, path: PathLike) -> None:
         validate(model)
     except ValueError as error:
         raise ValueError(f"Cannot save this model, as it would not load: {error}") from None
-    files.write_atomically(
-        target, container.pack(VERSION, header_fields(model.schema, model.head, model.averaged), _arrays(model))
-    )
+    fields = header_fields(model.schema, model.head, model.averaged)
+    files.write_atomically(target, container.pack(version_for(model.head), fields, _arrays(model)))
 
 
 def load(path: PathLike, *, link: Callable[[Array], Array] | None = None) -> Model:
@@ -97,6 +97,11 @@ def load(path: PathLike, *, link: Callable[[Array], Array] | None = None) -> Mod
             )
         model = model.replace(head=dataclasses.replace(model.head, function=link))
     return jax.tree.map(jnp.asarray, model)
+
+
+def version_for(head: OutputSpec) -> int:
+    """The oldest version that holds a model with this head."""
+    return 2 if head.link in DISTRIBUTIONS else 1
 
 
 def header_fields(schema: Schema, head: OutputSpec, averaged: bool) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from jax import Array, lax
 from hessboost_jax import portable
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._numerics import floats
-from hessboost_jax._objectives import families, labels, ranking, ranks, scores
+from hessboost_jax._objectives import distributions, families, labels, ranking, ranks, scores
 from hessboost_jax._objectives.definition import Definition, Peer
 from hessboost_jax._objectives.families import Pair
 from hessboost_jax._objectives.formula import ScoredRows, deviance, mean_of
@@ -41,6 +41,8 @@ ObjectiveName = Literal[
     "cross_entropy",
     "multiclass",
     "lambdarank",
+    "normal",
+    "lognormal",
 ]
 """The keys of `DEFINITIONS`, for type checkers."""
 DEFINITIONS: dict[str, Definition] = {}
@@ -347,3 +349,24 @@ def lambdarank(head: OutputSpec, config: Config) -> ResolvedObjective:
         return ranking.gradients(config, data.queries, flush(margin), data.y, data.row_weights > 0)
 
     return ResolvedObjective(head, gradients, lambda _: jnp.zeros(1, jnp.float32))
+
+
+@_define(
+    kind="distribution",
+    link="normal",
+    multi_target=False,
+    metric=mean_of(distributions.negative_log_likelihood),
+)
+def normal(head: OutputSpec, config: Config) -> ResolvedObjective:
+    return distributions.normal(head)
+
+
+@_define(
+    kind="distribution",
+    link="lognormal",
+    labels=labels.POSITIVE,
+    multi_target=False,
+    metric=mean_of(distributions.negative_log_likelihood, labels.POSITIVE),
+)
+def lognormal(head: OutputSpec, config: Config) -> ResolvedObjective:
+    return distributions.normal(head)

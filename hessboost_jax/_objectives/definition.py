@@ -8,7 +8,7 @@ import numpy as np
 
 from hessboost_jax._objectives.formula import Formula
 from hessboost_jax._objectives.labels import LabelRule
-from hessboost_jax._objectives.links import OutputSpec
+from hessboost_jax._objectives.links import DISTRIBUTIONS, OutputSpec
 from hessboost_jax._objectives.resolved import ResolvedObjective
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ class Definition:
 
     name: str
     build: Callable[[OutputSpec, "Config"], ResolvedObjective]
-    kind: Literal["regression", "classification", "ranking"] = "regression"
+    kind: Literal["regression", "classification", "ranking", "distribution"] = "regression"
     link: str = "identity"
     labels: LabelRule | Callable[["Config"], LabelRule] | None = None
     multi_target: bool = True
@@ -103,7 +103,7 @@ class Definition:
     @property
     def in_label_units(self) -> bool:
         """Whether margins are on the labels' own scale, so that float32 must resolve the labels' variation."""
-        return self.kind == "regression" and self.link == "identity"
+        return (self.kind == "regression" and self.link == "identity") or self.link == "normal"
 
     def resolve(self, config: "Config", label_shape: tuple[int, ...]) -> ResolvedObjective:
         """The objective for these settings and labels of this shape."""
@@ -126,5 +126,7 @@ class Definition:
             if config.num_classes is None:
                 raise ValueError(f"objective={self.name!r} needs num_classes in the Config; only fit infers it.")
             return OutputSpec(self.name, config.num_classes, False, self.link)
+        if self.link in DISTRIBUTIONS:
+            return OutputSpec(self.name, 2, False, self.link)
         slope = config.sigmoid if self.link == "sigmoid" else 1.0
         return OutputSpec(self.name, shape[1] if len(shape) == 2 else 1, len(shape) == 1, self.link, slope)

@@ -13,7 +13,7 @@ from hessboost_jax._numerics.collectives import Axis
 from hessboost_jax._numerics.floats import flush
 from hessboost_jax._objectives import scores
 from hessboost_jax._objectives.labels import FINITE, LabelRule
-from hessboost_jax._objectives.links import OutputSpec
+from hessboost_jax._objectives.links import DISTRIBUTIONS, OutputSpec
 from hessboost_jax._settings.hyper import Hyper
 
 
@@ -39,7 +39,11 @@ class ScoredRows:
 
     @property
     def predictions(self) -> Array:
-        return by_output(self.head.apply_link(self.margin))
+        """Of a distribution, the label's mean."""
+        predicted = by_output(self.head.apply_link(self.margin))
+        if self.head.link == "lognormal":
+            return floats.exp(predicted[:1] + floats.mul(floats.mul(predicted[1:], predicted[1:]), 0.5))
+        return predicted[:1] if self.head.link == "normal" else predicted
 
     @property
     def errors(self) -> Array:
@@ -48,7 +52,7 @@ class ScoredRows:
     @property
     def order(self) -> Array:
         """Values in the order of the predictions, without the ties that rounding in a rising link would add."""
-        return self.predictions if self.head.link in ("softmax", "custom") else by_output(self.margin)
+        return self.predictions if self.head.link in ("softmax", "custom", *DISTRIBUTIONS) else by_output(self.margin)
 
 
 class Formula(NamedTuple):

@@ -15,7 +15,7 @@ from hessboost_jax._numerics.floats import flush, mul
 from hessboost_jax._objectives import labels, ranks, scores
 from hessboost_jax._objectives.builtin import DEFINITIONS
 from hessboost_jax._objectives.formula import Formula, ScoredRows, by_output, mean_of
-from hessboost_jax._objectives.links import OutputSpec
+from hessboost_jax._objectives.links import DISTRIBUTIONS, OutputSpec
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
 
@@ -34,6 +34,10 @@ def formula(name: str, kind: str, cutoff: int, head: OutputSpec, config: Config,
     if getattr(predicted, "shape", ())[:1] != (data.num_rows,):
         raise refuse("the link must return one array, with rows first. Use 'loss' or a Metric")
     outputs, label_columns = predicted.size // data.num_rows, data.y.size // data.num_rows
+    if head.link in DISTRIBUTIONS:
+        outputs = 1  # Its mean.
+    if kind in DISTRIBUTIONS and kind != head.link:
+        raise refuse(f"it is the likelihood of objective={kind!r}")
     takes_quantiles = kind in DEFINITIONS and DEFINITIONS[kind].has_quantiles
     per_class = head.link == "softmax" or head.objective == "custom"
     if kind in ("logloss", "error", "auc") and per_class and outputs > label_columns == 1:

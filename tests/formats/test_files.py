@@ -187,7 +187,7 @@ def test_bad_files_name_their_cause(path, content):
         (content[:-1], "truncated"),
         (content + b"\n", "damaged"),
         (content[:-40] + bytes([content[-40] ^ 1]) + content[-39:], "checksum"),
-        (frame(header, data, version=2), "version 2, which is newer"),
+        (frame(header, data, version=3), "version 3, which is newer"),
         (frame(header, data, version=0), "damaged"),
         (frame(b"[" * 100_000, data), "not valid JSON"),
         (frame(header | {"names": []}, data), "unknown entry 'names'"),

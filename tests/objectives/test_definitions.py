@@ -37,6 +37,11 @@ def test_a_definition_is_whole(name):
     assert f"\n| `{name}` |" in (paths.ROOT / "docs/objectives.md").read_text()
 
     head = resolved.head
+    if definition.kind == "distribution":
+        for export in (heads.to_lightgbm, lambda head: heads.to_xgboost(head, None)):
+            with pytest.raises(ValueError, match=f"predicts a {name} distribution"):
+                export(head)
+        return
     from_lightgbm = heads.from_lightgbm(heads.to_lightgbm(head), head.outputs, head.quantiles)
     from_xgboost = heads.from_xgboost(heads.to_xgboost(head, None)["name"], head.outputs, head.quantiles, (3, 2, 0))
     for peer, back in ((definition.lightgbm, from_lightgbm), (definition.xgboost, from_xgboost)):

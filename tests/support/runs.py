@@ -71,6 +71,8 @@ RUNS = {
             "regression", monotone_constraints=(1, -1, 0, 1, 0, 0, 0), interaction_constraints=((0, 1), (1, 2, 3), (5,))
         )
     ),
+    "normal": Run(config("normal")),
+    "lognormal-vector": Run(config("lognormal", vector_leaves=True, **DEPTHWISE)),
     "own-loss": Run(config(hb.Objective(pseudo_huber, min_hessian=0.1)), SAMPLED.replace(loss_params=1.5)),
 }
 SPINE = [
@@ -94,7 +96,7 @@ def labels(run, score):
         return np.digitize(score, {"binary": [0], "multiclass": [-0.7, 0.7], "lambdarank": [0, 1, 2]}[objective])
     if objective in ("poisson", "tweedie"):
         return np.floor(np.exp(score / 2))
-    if objective == "gamma":
+    if objective in ("gamma", "lognormal"):
         return np.exp(score / 2)
     if objective == "cross_entropy":
         return 1 / (1 + np.exp(-score))

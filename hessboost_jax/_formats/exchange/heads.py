@@ -85,6 +85,10 @@ def from_xgboost(name: str, outputs: int, quantiles: Sequence[float], version: t
 
 def _exported(head: OutputSpec, known: Mapping[str, str]) -> str:
     """The head's objective if the peer knows it with this link, else a stand-in; "custom" for bare margins."""
+    require(
+        head.link in _STAND_INS,
+        f"it predicts a {head.link} distribution, which the file cannot hold. Save it with hessboost_jax.save",
+    )
     if head.objective in known.values() and _LINKS[head.objective] == head.link:
         return head.objective
     return "custom" if head.link == "identity" else _STAND_INS[head.link]
