@@ -43,6 +43,8 @@ from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._settings.objective import Objective
 from hessboost_jax._sharding.bins import fit_joint_bins
 from hessboost_jax._sharding.sharded import shard
+from hessboost_jax._uncertainty.conformal import Calibration, conformal, predict_interval
+from hessboost_jax._uncertainty.quantiles import predict_quantiles
 
 _moved.register()
 _exported.register()
@@ -50,6 +52,7 @@ _exported.register()
 __version__ = "0.1.0"
 __all__ = [
     "Bins",
+    "Calibration",
     "Checkpoint",
     "Config",
     "CrossValidation",
@@ -64,6 +67,7 @@ __all__ = [
     "append",
     "check",
     "combine",
+    "conformal",
     "cross_validate",
     "dataset",
     "encode",
@@ -88,6 +92,8 @@ __all__ = [
     "plot_tree",
     "portable",
     "predict",
+    "predict_interval",
+    "predict_quantiles",
     "predict_stages",
     "rebind",
     "refit",

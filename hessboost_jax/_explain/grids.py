@@ -65,8 +65,9 @@ def default_axis(schema: Schema, x: Any, feature: int, resolution: int, percenti
         known = np.sort(known[np.isfinite(known)])
         # Cunnane's plotting positions, which are the default of SciPy's `mquantiles`.
         low, high = np.interp(percentiles * (len(known) + 0.2) - 0.6, np.arange(len(known)), known)
-        # A column that is nearly all one value gets its whole range.
-        values = np.linspace(*((low, high) if low < high else known[[0, -1]].tolist()), resolution)
+        if low == high:  # A column that is nearly all one value gets its whole range.
+            low, high = float(known[0]), float(known[-1])
+        values = np.linspace(low, high, resolution)
     return column._replace(values=values, null=np.zeros(len(values), bool))
 
 

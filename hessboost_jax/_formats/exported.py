@@ -1,4 +1,4 @@
-"""Lets `jax.export` serialise a function whose arguments or results hold a model.
+"""Lets `jax.export` serialise a function whose arguments or results hold a model or a calibration.
 
 An export records its arguments' pytree structure. A model's static fields go into it as they go into a model file.
 """
@@ -10,6 +10,7 @@ from jax import export
 
 from hessboost_jax._formats import container, model_file
 from hessboost_jax._model.model import Model, Trees
+from hessboost_jax._uncertainty.conformal import Calibration
 
 
 def _serialise(static: Any) -> bytes:
@@ -32,4 +33,10 @@ def register() -> None:
     )
     export.register_pytree_node_serialization(
         Trees, serialized_name="hessboost_jax.Trees", serialize_auxdata=lambda _: b"", deserialize_auxdata=lambda _: ()
+    )
+    export.register_pytree_node_serialization(
+        Calibration,
+        serialized_name="hessboost_jax.Calibration",
+        serialize_auxdata=lambda static: static[0].encode(),
+        deserialize_auxdata=lambda data: (bytes(data).decode(),),
     )
