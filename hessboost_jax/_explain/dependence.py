@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from hessboost_jax._data import row_arrays
 from hessboost_jax._data.inputs import check_features, prepare
 from hessboost_jax._data.unseen import check_levels, collecting
 from hessboost_jax._explain import grids
+from hessboost_jax._explain.mean_margins import mean_margins
 from hessboost_jax._model.model import Model, rounds_on_host
 from hessboost_jax._model.predict import predict
 from hessboost_jax._numerics.pytrees import is_traced
@@ -46,7 +48,7 @@ def partial_dependence(
             takes those, and so does a categorical one.
         percentiles: The ends of those evenly spaced values, as shares of the column's known values.
         weight: Each row's weight in the mean.
-        raw: Average the margins, without the link.
+        raw: Average the margins, without the link. That is much quicker for a large grid, unless the model has none.
 
     Returns:
         `grid` and `average`, on the host. For one feature they are its values [points] and float32[points]. For a list
@@ -66,7 +68,7 @@ def partial_dependence(
     rounds_on_host(model, "partial_dependence")
     schema, raw = model.schema, checks.flag("raw", raw)
     x = check_features(schema, X)
-    x = np.asarray(x) if hasattr(x, "devices") else x
+    x = np.asarray(x) if isinstance(x, jax.Array) else x
     if x.ndim != 2 or not len(x):
         raise ValueError(f"X must have shape [rows, features], with at least one row; got {x.shape}.")
     check_levels(schema, model.levels, x)
@@ -85,30 +87,36 @@ def partial_dependence(
     # Values that no split tells apart have one mean, so only the first of them is tried.
     cells = [grids.distinct_cells(model, number, axis) for number, axis in zip(numbers, axes, strict=True)]
     tried = np.stack(np.meshgrid(*(encoded for encoded, _ in cells), indexing="ij"), -1)
-    average = _average(model, x, numbers, tried.reshape(-1, len(numbers)), weight / weight.sum(), raw)
+    average = _average(model, x, weight / weight.sum(), numbers, tried.reshape(-1, len(numbers)), raw)
     average = average.reshape(*tried.shape[:-1], *average.shape[1:])[np.ix_(*(cell for _, cell in cells))]
     values = [grids.as_given(axis) for axis in axes]
     return values[0] if is_single else values, average
 
 
 def _average(
-    model: Model, x: Any, features: list[int], points: np.ndarray, shares: np.ndarray, raw: bool
+    model: Model, x: Any, shares: np.ndarray, features: list[int], points: np.ndarray, raw: bool
 ) -> np.ndarray:
-    """float32[points, ...] for encoded points [points, features]. A block of rows is repeated for some points."""
-    height = min(len(x), max(1, _BLOCK_CELLS // x.shape[1]))
-    step = max(1, _BLOCK_CELLS // (height * x.shape[1]))
+    """float32[points, ...] for prepared points [points, features], a block of rows at a time."""
+    mean = mean_margins if raw or model.head.link == "identity" else _mean_predictions
+    height = max(1, _BLOCK_CELLS // x.shape[1])
+    blocks = (slice(first, first + height) for first in range(0, len(x), height))
+    total: Any = sum(mean(model, prepare(model.schema, x[own]), shares[own], features, points) for own in blocks)
+    return total.astype(np.float32)
 
-    def of_block(rows: np.ndarray, shares: np.ndarray, points: np.ndarray) -> np.ndarray:
+
+def _mean_predictions(
+    model: Model, rows: np.ndarray, shares: np.ndarray, features: list[int], points: np.ndarray
+) -> np.ndarray:
+    """As `mean_margins`, but after the link: every row is predicted at every point."""
+
+    def at(points: np.ndarray) -> np.ndarray:
         changed = np.repeat(rows[None], len(points), 0)
         changed[:, :, features] = points[:, None]
         with collecting():  # The levels of X have been checked.
-            predictions = predict(model, changed, raw=raw)
+            predictions = predict(model, changed)
         if not hasattr(predictions, "shape"):
             raise TypeError("This model's link gives several arrays, and partial_dependence takes one. Set raw=True.")
         return np.tensordot(shares, np.asarray(predictions, np.float64), (0, 1))
 
-    total: Any = 0
-    for first in range(0, len(x), height):
-        rows, own = prepare(model.schema, x[first : first + height]), shares[first : first + height]
-        total += np.concatenate([of_block(rows, own, points[at : at + step]) for at in range(0, len(points), step)])
-    return total.astype(np.float32)
+    step = max(1, _BLOCK_CELLS // rows.size)
+    return np.concatenate([at(points[first : first + step]) for first in range(0, len(points), step)])

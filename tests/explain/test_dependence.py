@@ -88,6 +88,20 @@ def test_own_grids_with_missing_values_for_encoded_rows_in_small_blocks(monkeypa
         )
 
 
+@pytest.mark.parametrize("vector", [False, True])
+@pytest.mark.filterwarnings("ignore:Column 3 has levels")
+def test_the_weighted_margins_of_a_forest_with_unseen_levels(vector):
+    model = random_model(BINS, size=30, head=THREE, vector=vector, averaged=True)
+    x, weight, grid = X.copy(), np.arange(60) % 3, [[-1, 0.1, np.nan, 0.11], [0, 5, 99]]
+    x[::5, 3], x[::7, 0] = 40, np.nan
+    for features in ([1, 3], [0, 2]):
+        average = hb.partial_dependence(model, x, features, grid=grid, weight=weight, raw=True)[1]
+        for i, j in np.ndindex(4, 3):
+            changed = x.copy()
+            changed[:, features] = grid[0][i], grid[1][j]
+            assert_close(average[i, j], np.average(hb.predict(model, changed, raw=True), 0, weight))
+
+
 def test_a_named_missing_value_infinities_and_a_sparse_matrix():
     sparse, x = pytest.importorskip("scipy.sparse"), np.zeros((100, 4), np.float32)
     x[:6, 0], x[:, 1] = [-999, np.inf, 1, 2, 3, 4], np.arange(100)
