@@ -1,1 +1,1 @@
-"""What a model has learnt: SHAP values, tables and plots."""
+"""What a model has learnt: SHAP values, partial dependence, tables and plots."""

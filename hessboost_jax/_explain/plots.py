@@ -157,7 +157,8 @@ def plot_partial_dependence(
         # A missing or infinite value has no place on a scale, so a grid with one is drawn as levels are.
         if feature in model.schema.categorical or not np.isfinite(values).all():
             labels = ["missing" if each is None or each != each else _line(each) for each in values]
-            axis.set_ticks(range(len(values)), labels, rotation=90 * (not number and len(values) > 6), **_LITERAL)
+            is_crowded = axis is ax.xaxis and len(labels) * max(map(len, labels)) > _LONGEST_LINE
+            axis.set_ticks(range(len(values)), labels, rotation=90 * is_crowded, **_LITERAL)
             places.append((np.arange(len(values)), "o"))
         else:
             values, order = np.unique(values, return_index=True)

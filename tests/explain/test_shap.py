@@ -118,7 +118,7 @@ def test_values_are_shapleys_and_add_up(options):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, slow({"head": THREE}), {"head": THREE, "vector": True, "averaged": True}],
+    [{}, slow({"head": THREE}), slow({"head": THREE, "vector": True, "averaged": True})],
     ids=["one output", "a tree for each class", "a forest with vector leaves"],
 )
 def test_interactions_and_values_against_a_background_are_shapleys(options):

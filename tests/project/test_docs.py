@@ -16,8 +16,8 @@ EXAMPLES = {
     for page in sorted(DOCS.glob("*.md"))
     if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
 }
-SLOW = ("sweeps", "many-devices", "between-rounds")
-"""Each compiles several loops, whose calls have quick tests and run examples of their own."""
+SLOW = ("sweeps", "many-devices", "between-rounds", "uncertainty")
+"""Each compiles its own loops, whose calls have quick tests and run examples of their own."""
 
 
 @pytest.mark.parametrize("page", [runs.slow(page) if page in SLOW else page for page in EXAMPLES])
