@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from hessboost_jax import portable
 from hessboost_jax._data import row_arrays
@@ -215,6 +215,13 @@ def _interval(predicted: Array, numbers: tuple[Array, Array | None], ends: _Ends
 
 
 def _ranked_score(low: Array, high: Array, y: Array, rank: int) -> Array:
-    scores = jnp.maximum(portable.add(low, -y), portable.add(y, -high)).ravel()
-    score = floats.flush(keys.from_keys(jnp.sort(keys.to_keys(scores))[rank - 1]))
+    """The `rank`-th smallest score. Its key is found bit by bit, as a sort would need all the rows on one device."""
+    scores = jnp.maximum(portable.add(low, -y), portable.add(y, -high))
+    own = keys.to_keys(scores)
+
+    def try_bit(number: Array, key: Array) -> Array:
+        higher = key + (np.int32(1) << (31 - number))  # The first step wraps from the lowest key round to 0.
+        return jnp.where((own < higher).sum(dtype=jnp.int32) < rank, higher, key)
+
+    score = floats.flush(keys.from_keys(lax.fori_loop(np.int32(0), np.int32(32), try_bit, jnp.int32(keys.MISSING))))
     return jnp.where(jnp.isfinite(y).all() & ~jnp.isnan(scores).any(), score, np.float32("nan"))

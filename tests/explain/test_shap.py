@@ -269,6 +269,12 @@ def test_no_rows_and_no_trees():
     assert hb.shap_values(random_model(BINS, head=THREE), X[:0]).shape == (0, 3, 6)
     model = random_model(BINS, rounds=0, spare=0)
     assert hb.shap_values(model, X[0]).tolist() == [0] * 5 + np.asarray(model.base).view(np.float32).tolist()
+
+
+@pytest.mark.slow
+def test_no_rows_and_no_trees_for_interactions_and_a_background():
+    model = random_model(BINS, rounds=0, spare=0)
+    assert hb.shap_values(random_model(BINS, head=THREE), X[:0], background=X).shape == (0, 3, 6)
     assert hb.shap_values(model, X[0], background=X[1]).tolist() == hb.shap_values(model, X[0]).tolist()
     assert np.array_equal(hb.shap_interactions(model, X[0]), np.diag(hb.shap_values(model, X[0])))
     assert hb.shap_interactions(random_model(BINS, head=THREE), X[:0]).shape == (0, 3, 6, 6)

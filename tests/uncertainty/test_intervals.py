@@ -139,6 +139,10 @@ def test_a_stack_of_models_under_vmap_and_rows_on_several_devices():
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:3], "rows")
     x, y = jax.device_put((X, Y), jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("rows")))
     runs.assert_same_bytes(hb.predict_interval(models[0], x, hb.conformal(models[0], x, y)), expected[0])
+    means = np.asarray(hb.predict(models[0], X))[:, 0]
+    too_wide = hb.conformal(models[0], X, means)
+    assert too_wide.widening < 0
+    runs.assert_same_bytes(jax.jit(hb.conformal)(models[0], x, means), too_wide)
 
 
 @pytest.mark.slow
