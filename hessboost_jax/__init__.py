@@ -11,7 +11,9 @@ from hessboost_jax._boosting.state import Info, State, check
 from hessboost_jax._boosting.step import train_step, update
 from hessboost_jax._data.bins import Bins, fit_bins
 from hessboost_jax._data.dataset import Dataset, dataset
-from hessboost_jax._explain.plots import plot_history, plot_importance, plot_tree
+from hessboost_jax._explain.dependence import partial_dependence
+from hessboost_jax._explain.interactions import shap_interactions
+from hessboost_jax._explain.plots import plot_history, plot_importance, plot_partial_dependence, plot_tree
 from hessboost_jax._explain.shap import shap_values
 from hessboost_jax._explain.table import tree_table
 from hessboost_jax._fit.checkpoint import Checkpoint
@@ -41,6 +43,8 @@ from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._settings.objective import Objective
 from hessboost_jax._sharding.bins import fit_joint_bins
 from hessboost_jax._sharding.sharded import shard
+from hessboost_jax._uncertainty.conformal import Calibration, conformal, predict_interval
+from hessboost_jax._uncertainty.quantiles import predict_quantiles
 
 _moved.register()
 _exported.register()
@@ -48,6 +52,7 @@ _exported.register()
 __version__ = "0.1.0"
 __all__ = [
     "Bins",
+    "Calibration",
     "Checkpoint",
     "Config",
     "CrossValidation",
@@ -62,6 +67,7 @@ __all__ = [
     "append",
     "check",
     "combine",
+    "conformal",
     "cross_validate",
     "dataset",
     "encode",
@@ -79,16 +85,21 @@ __all__ = [
     "leaf_index",
     "leaves",
     "load",
+    "partial_dependence",
     "plot_history",
     "plot_importance",
+    "plot_partial_dependence",
     "plot_tree",
     "portable",
     "predict",
+    "predict_interval",
+    "predict_quantiles",
     "predict_stages",
     "rebind",
     "refit",
     "save",
     "save_encoding",
+    "shap_interactions",
     "shap_values",
     "shard",
     "slice_rounds",
