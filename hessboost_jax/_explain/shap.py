@@ -1,5 +1,6 @@
 """SHAP values, in blocks of trees and rows."""
 
+import functools
 import math
 from typing import Any
 
@@ -13,6 +14,7 @@ from hessboost_jax._data.inputs import bare_rows, check_features, prepare
 from hessboost_jax._data.schema import device_keys
 from hessboost_jax._data.sparse import Sparse
 from hessboost_jax._data.unseen import check_levels
+from hessboost_jax._explain import native
 from hessboost_jax._explain.background import add_against, list_leaves
 from hessboost_jax._explain.splits import Splits, by_depth
 from hessboost_jax._explain.tree_blocks import (
@@ -32,6 +34,7 @@ from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._programs.program import program
 from hessboost_jax._sharding.rowwise import where_rows_lie
 from hessboost_jax._typing import Features
+from pallas_kernels.runtime import cpu_choice
 from pallas_kernels.runtime.metal import metal_safe
 
 _BACKGROUND_ROWS = 128
@@ -121,7 +124,9 @@ def explain(model: Model, x: Array, blocks: Blocks) -> Array:
     """`shap_values` for encoded features."""
     keys, trusted = row_keys(model, x)
     if model.max_rounds and keys.shape[0] != 0:
-        values = _sum_trees(model, keys, blocks)
+        result = jax.ShapeDtypeStruct((keys.shape[0], model.num_outputs, model.num_features + 1), jnp.float32)
+        plain = functools.partial(_sum_trees, blocks=blocks)
+        values = cpu_choice.choose(native.sum_trees, plain, result, model, keys, wanted=blocks.in_cpp)
     else:
         values = jnp.zeros((keys.shape[0], model.num_outputs, model.num_features + 1), jnp.float32)
     return finish_values(model, x, values, trusted)

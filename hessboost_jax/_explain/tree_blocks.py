@@ -20,11 +20,13 @@ class Blocks(NamedTuple):
         cells: The most splits times rows in a block. Each takes about 20 bytes.
         rows: The most rows in a block.
         steps: A step takes up to this part of a block's splits.
+        in_cpp: Whether the cpu backend may take the work instead, where it has a kernel for it.
     """
 
     cells: int
     rows: int
     steps: int
+    in_cpp: bool = False
 
     def sizes(self, model: Model, rows: int, weight: int = 1) -> tuple[int, int]:
         """The rows and the trees of a block, if a split takes `weight` cells for each row."""
@@ -35,7 +37,7 @@ class Blocks(NamedTuple):
         return block_rows, _even_size(model.max_rounds, self.cells // (block_rows * room * weight))
 
 
-CPU_BLOCKS = Blocks(1 << 17, 128, 64)
+CPU_BLOCKS = Blocks(1 << 17, 128, 64, in_cpp=True)
 """These stay in the cache."""
 DEVICE_BLOCKS = Blocks(1 << 25, 4096, 16)
 """These hide the cost of a launch."""

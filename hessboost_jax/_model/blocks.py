@@ -22,7 +22,7 @@ from hessboost_jax._model.resize import power_of_two, resized, round_capacity, w
 from hessboost_jax._numerics.pytrees import has_mesh, is_traced, off_mesh
 from hessboost_jax._programs.program import committed_device, is_top_level, is_tracing, on_one_device, program
 from hessboost_jax._programs.threads import in_threads, threads_for
-from pallas_kernels.runtime.cores import allowed as free_cores
+from pallas_kernels.runtime import cores
 
 _BLOCK_CELLS = 1 << 23
 _PIECE_BYTES = 1 << 22
@@ -138,16 +138,17 @@ def _padded(model: Model, free_leaves: int) -> Model:
 def _divide(model: Model, padded: Model, rows: int, work: Work) -> tuple[int, int]:
     """A block's rows, which are the power of four that ends soonest; and the threads that send blocks.
 
-    XLA runs a native loop on one core, so the CPU takes a block on each. An accelerator takes one at a time, while
-    the other threads prepare and copy theirs.
+    The CPU takes a block on each core, as all but the walk itself would use just one. An accelerator takes one at a
+    time, while the other threads prepare and copy theirs.
     """
     on_cpu = jax.default_backend() == "cpu"
     width = max(model.num_features, 0 if work.rounds_axis is None else padded.max_rounds * model.num_outputs)
     most = max(1, _BLOCK_CELLS // width)
-    cores = max(1, min(rows * model.trees.depth.size * work.cost // _WALKS_PER_CORE, free_cores())) if on_cpu else 1
+    repaid = rows * model.trees.depth.size * work.cost // _WALKS_PER_CORE if on_cpu else 1
+    used = min(repaid, cores.allowed()) if repaid > 1 else 1
     call = _CALL_ROWS["cpu"] + _LAYOUT_ROWS * padded.leaves.shape[2] if on_cpu else _CALL_ROWS["accelerator"]
     sizes = [4**power for power in range((most.bit_length() + 1) // 2)]
     if not work.pads:
         sizes = [min(rows, most)]
-    size = min(sizes, key=lambda size: math.ceil(rows / size / cores) * (size + call / work.cost))
-    return size, min(-(-rows // size), max(cores, threads_for(rows * width))) if is_top_level() else 1
+    size = min(sizes, key=lambda size: math.ceil(rows / size / used) * (size + call / work.cost))
+    return size, min(-(-rows // size), max(used, threads_for(rows * width))) if is_top_level() else 1

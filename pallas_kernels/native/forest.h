@@ -1,227 +1,168 @@
-// Walks rows through trees. Indices that a damaged model holds are clamped, as XLA clamps them.
+// Finds the leaves of rows, 512 at a time and without a branch.
+//
+// Count a tree's leaves from the left, and let from[j] be the rows in leaf j or a later one. A split over leaves a up
+// to b, whose right side begins at leaf j, gives from[j] = from[b] | (from[a] & goes right). That is one vector
+// operation for each split. Bit p of the Gray code changes at each j whose lowest set bit is p, so the XOR of those
+// from[j] is that bit of every row's leaf.
 #pragma once
 
-#include <array>
-#include <unordered_map>
 #include <vector>
 
-#include "routing.h"
+#include "conditions.h"
 #include "scratch.h"
 
 namespace hessboost {
 
-// The arrays of `pallas_kernels.forest.Tree`, [trees, splits], and bool[features].
-struct Trees {
-  const int32_t *feature, *threshold;
-  const bool* missing_left;
-  const int32_t *left, *right, *categories, *depth;
-  const bool* is_categorical;
-  Index splits, category_words, features;
-
-  int32_t Feature(Index split) const { return static_cast<int32_t>(std::min<uint64_t>(feature[split], features - 1)); }
-  Index Depth(Index tree) const { return std::clamp<Index>(depth[tree], 0, splits); }
-  int32_t Leaf(int32_t child) const { return static_cast<int32_t>(std::clamp<Index>(~child, 0, splits)); }
-  bool HasSet(Index split) const { return category_words > 0 && is_categorical[Feature(split)]; }
-
-  bool GoesRight(Index split, int32_t key) const {
-    if (key == kMissingKey) return !missing_left[split];
-    if (!HasSet(split)) return key > threshold[split];
-    return !Rule{0, false, categories + split * category_words, category_words}.IsInSet(std::max(key, 0));
-  }
-
-  // The leaf of one row, whose `key(feature)` is given.
-  template <class Key>
-  int32_t Walk(Index tree, const Key& key) const {
-    int32_t node = 0;
-    for (Index level = Depth(tree); level > 0 && node >= 0; --level) {
-      const Index split = tree * splits + std::min<Index>(node, splits - 1);
-      node = GoesRight(split, key(Feature(split))) ? right[split] : left[split];
-    }
-    return Leaf(node);
-  }
-};
-
-// Some trees, laid out for blocks of rows to go down them a level at a time, with no branch.
-//
-// A block holds a line of keys for each feature in use. A split that sends missing values right reads a line with 1
-// taken from every key, which wraps the missing key round to the top.
 class Forest {
  public:
-  static constexpr Index kRows = 128;
-  using Leaves = std::array<int32_t, kRows>;
+  explicit Forest(const Trees& trees) : trees_(trees), conditions_(trees) {}
 
-  struct Line {
-    int32_t feature, shift;
-  };
+  Conditions& conditions() { return conditions_; }
+  Index splits() const { return static_cast<Index>(splits_.size()); }
 
-  Forest(const Trees& trees, const std::vector<Index>& chosen) : trees_(trees) {
-    for (const Index tree : chosen) LayOut(tree);
+  void Add(Index tree) {
+    struct Visit {
+      int32_t target;
+      Index depth, parent;
+      bool is_right;
+    };
+    const Index first = splits();
+    std::vector<int32_t> leaves;
+    std::vector<Visit> visited;
+    for (std::vector<Visit> waiting{{0, 0, -1, false}}; !waiting.empty();) {
+      const Visit node = waiting.back();
+      const auto before = static_cast<int32_t>(leaves.size());
+      waiting.pop_back();
+      if (node.is_right) splits_[node.parent].middle = before;
+      if (node.target < 0 || node.depth >= trees_.Depth(tree) || splits() - first == trees_.splits) {
+        leaves.push_back(trees_.Leaf(node.target));
+        continue;
+      }
+      const Index split = tree * trees_.splits + std::min<Index>(node.target, trees_.splits - 1);
+      waiting.push_back({trees_.right[split], node.depth + 1, splits(), true});
+      waiting.push_back({trees_.left[split], node.depth + 1, splits(), false});
+      splits_.push_back({before, 0, 0, conditions_.Add(split)});
+      visited.push_back(node);
+    }
+    const auto count = static_cast<int32_t>(leaves.size());
+    for (Index own = first; own < splits(); ++own) {
+      const Visit& node = visited[own - first];
+      splits_[own].end =
+          own == first ? count : (node.is_right ? splits_[node.parent].end : splits_[node.parent].middle);
+    }
+    Index codes = 1;
+    while (codes < count) codes *= 2;
+    const auto table = static_cast<Index>(leaf_of_code_.size());
+    leaf_of_code_.resize(table + codes);
+    for (int32_t leaf = 0; leaf < count; ++leaf) leaf_of_code_[table + (leaf ^ leaf >> 1)] = leaves[leaf];
+    laid_out_.push_back({tree, {first, splits()}, table});
   }
 
-  const std::vector<Line>& lines() const { return lines_; }
-
-  // Finds the leaves of a block, int32[lines, kRows], in the tree at this place of `chosen`.
-  void Descend(Index place, const int32_t* block, Leaves& leaves) const {
-    const Node* nodes = &nodes_[starts_[place].node];
-    Leaves at{};
-    for (Index number = starts_[place].level; number < starts_[place + 1].level; ++number) {
-      const Level& level = levels_[number];
-      if (level.has_sets) {
-        for (Index row = 0; row < kRows; ++row) at[row] = StepWithSets(nodes[at[row]], block + row);
-      } else if (level.splits.size() <= most_swept_) {
-        // With few splits, trying each on all rows with vectors is quicker than looking up each row's own.
-        for (Index split = level.splits.begin; split < level.splits.end; ++split) {
-          const int32_t own = splits_[split];
-          const Node node = nodes[own];
-          const int32_t* keys = block + node.line;
-          for (Index row = 0; row < kRows; ++row) {
-            const int32_t child = node.child + static_cast<int32_t>(keys[row] > node.threshold);
-            at[row] = at[row] == own ? child : at[row];
-          }
-        }
-      } else {
-        Step(nodes, block, at);
+  // Calls `visit(tree, rows, leaf)` for each tree in order, for some blocks. `leaf(i)` is that of the block's row i.
+  template <class Read, class Visit>
+  void Walk(Range blocks, Index rows, const Read& read, const Visit& visit) const {
+    const Scratch<RowSet> sets(conditions_.size()), from(trees_.splits + 2);
+    RowInts codes;
+    for (Index block = blocks.begin; block < blocks.end; ++block) {
+      const Range own{block * RowSet::kRows, std::min(rows, (block + 1) * RowSet::kRows)};
+      conditions_.Test(own, read, sets.data());
+      for (const Tree& tree : laid_out_) {
+        const Split* first = splits_.data() + tree.splits.begin;
+        Vectorised([=, &codes, sets = sets.data(), from = from.data()](auto vector) {
+          FindCodes(vector, first, tree.splits.size(), sets, from, codes);
+        });
+        visit(tree.number, own, [&codes, table = &leaf_of_code_[tree.table]](Index row) { return table[codes[row]]; });
       }
     }
-    Name(nodes, at, leaves);
   }
 
  private:
-  // The right child follows the left. A leaf is its own child, and no key is above its threshold.
-  struct Node {
-    int32_t line, threshold, child;
-    // A leaf's number; for a categorical split the complement of its place in `coded_`.
-    int32_t leaf;
+  // It is over the leaves from `begin` up to `end`, and those from `middle` on are on its right.
+  struct Split {
+    int32_t begin, middle, end;
+    Conditions::Pair right;
   };
-  struct Level {
+  struct Tree {
+    Index number;
     Range splits;
-    bool has_sets;
-  };
-  struct Start {
-    Index node, level;
-  };
-  struct Coded {
-    const int32_t* set;
-    int32_t missing_right;
+    Index table;
   };
 
-  // These two stay out of `Vectorised`, whose emulated gathers are slower than plain loads.
-  __attribute__((noinline)) static void Step(const Node* nodes, const int32_t* block, Leaves& at) {
-#pragma GCC unroll 4
-    for (Index row = 0; row < kRows; ++row) {
-      const Node& node = nodes[at[row]];
-      at[row] = node.child + static_cast<int32_t>(block[node.line + row] > node.threshold);
-    }
-  }
-  __attribute__((noinline)) static void Name(const Node* nodes, const Leaves& at, Leaves& leaves) {
-    for (Index row = 0; row < kRows; ++row) leaves[row] = nodes[at[row]].leaf;
-  }
-
-  int32_t StepWithSets(const Node& node, const int32_t* keys) const {
-    const int32_t key = keys[node.line], level = std::max(key, 0);
-    const Coded& coded = coded_[std::max(~node.leaf, 0)];
-    const int32_t outside = ~coded.set[std::min<Index>(level >> 5, trees_.category_words - 1)] >> (level & 31);
-    const int32_t by_set = key == kMissingKey ? coded.missing_right : outside;
-    const int32_t is_coded = node.leaf >> 31;
-    return node.child + (((by_set & is_coded) | (static_cast<int32_t>(key > node.threshold) & ~is_coded)) & 1);
-  }
-
-  int32_t LineOf(int32_t feature, int32_t shift) {
-    const auto [entry, is_new] = line_numbers_.try_emplace(Index{2} * feature + shift, lines_.size());
-    if (is_new) lines_.push_back({feature, shift});
-    if (lines_.size() > kBeyondKey / kRows) throw std::bad_alloc();
-    return static_cast<int32_t>(entry->second * kRows);
-  }
-
-  Node SplitNode(Index split, int32_t child) {
-    const int32_t shift = trees_.missing_left[split] ? 0 : 1, threshold = trees_.threshold[split];
-    if (trees_.HasSet(split)) {
-      coded_.push_back({trees_.categories + split * trees_.category_words, shift});
-      return {LineOf(trees_.Feature(split), 0), 0, child, -static_cast<int32_t>(coded_.size())};
-    }
-    // If the threshold would wrap too, all rows go right.
-    if (threshold == kMissingKey && shift == 1) return {LineOf(trees_.Feature(split), 0), kBeyondKey, child + 1, 0};
-    return {LineOf(trees_.Feature(split), shift), threshold - shift, child, 0};
-  }
-
-  void LayOut(Index tree) {
-    // Each node's split, or the complement of its leaf, by level.
-    std::vector<int32_t> targets{0};
-    for (Index depth = 0, node = 0; node < static_cast<Index>(targets.size()); ++depth) {
-      Level level{{static_cast<Index>(splits_.size()), static_cast<Index>(splits_.size())}, false};
-      for (const auto end = static_cast<Index>(targets.size()); node < end; ++node) {
-        const auto size = static_cast<int32_t>(targets.size());
-        if (targets[node] < 0 || depth >= trees_.Depth(tree) || size > 2 * trees_.splits) {
-          nodes_.push_back({0, kBeyondKey, static_cast<int32_t>(node), trees_.Leaf(targets[node])});
-          continue;
-        }
-        const Index split = tree * trees_.splits + std::min<Index>(targets[node], trees_.splits - 1);
-        nodes_.push_back(SplitNode(split, size));
-        splits_.push_back(static_cast<int32_t>(node));
-        ++level.splits.end;
-        level.has_sets |= trees_.HasSet(split);
-        targets.insert(targets.end(), {trees_.left[split], trees_.right[split]});
+  template <class Vector>
+  static void FindCodes(Vector /*type*/, const Split* splits, Index count, const RowSet* sets, RowSet* from,
+                        RowInts& codes) {
+    from[0].words.fill(-1);
+    from[count + 1].words.fill(0);
+    for (Index number = 0; number < count; ++number) {
+      const Split split = splits[number];
+      for (Index word = 0; word < RowSet::kWords; word += Vector::kSize) {
+        const auto of = [word](const RowSet& set) -> auto& { return VectorAt<Vector>(set.words[word]); };
+        const auto right = of(sets[split.right.present]) | of(sets[split.right.missing]);
+        of(from[split.middle]) = of(from[split.end]) | (of(from[split.begin]) & right);
       }
-      if (level.splits.size() > 0) levels_.push_back(level);
     }
-    starts_.push_back({static_cast<Index>(nodes_.size()), static_cast<Index>(levels_.size())});
+    constexpr Index kAtOnce = 8;
+    for (Index word = 0; word < RowSet::kWords; word += Vector::kSize) {
+      typename Vector::Ints planes[32] = {};
+      int bits = 0;
+      for (; Index{1} << bits <= count; ++bits) {
+        typename Vector::Ints plane{};
+        for (Index leaf = Index{1} << bits; leaf <= count; leaf += Index{2} << bits) {
+          plane ^= VectorAt<Vector>(from[leaf].words[word]);
+        }
+        planes[bits] = plane;
+      }
+      for (Index first = 0; first < 32; first += kAtOnce) {
+        typename Vector::Ints own[kAtOnce] = {};
+        for (int bit = 0; bit < bits; ++bit) {
+          const auto plane = planes[bit] >> first;
+          for (int k = 0; k < kAtOnce; ++k) own[k] = (plane & 1 << k) != 0 ? own[k] | 1 << bit : own[k];
+        }
+        for (int k = 0; k < kAtOnce; ++k) VectorAt<Vector>(codes[(first + k) * RowSet::kWords + word]) = own[k];
+      }
+    }
   }
 
-  Trees trees_;
-  Index most_swept_ = Lanes();
-  std::vector<Line> lines_;
-  std::unordered_map<Index, Index> line_numbers_;
-  std::vector<Node> nodes_;
-  std::vector<int32_t> splits_;
-  std::vector<Coded> coded_;
-  std::vector<Level> levels_;
-  std::vector<Start> starts_{{0, 0}};
+  const Trees& trees_;
+  Conditions conditions_;
+  std::vector<Split> splits_;
+  std::vector<int32_t> leaf_of_code_;
+  std::vector<Tree> laid_out_;
 };
 
-// Calls `visit(tree, rows, their leaves)` for the `chosen` trees in order, for each block of the rows.
-// `read(feature, rows, keys)` writes those rows' keys.
+// Calls `visit` as `Forest::Walk` does, for the `chosen` trees. `read(feature, rows, keys)` writes those rows' keys.
 template <class Read, class Visit>
 void WalkForest(Team& team, const Trees& trees, const std::vector<Index>& chosen, Index rows, const Read& read,
                 const Visit& visit) {
-  constexpr Index kFewRows = 16, kGrain = 1 << 14;
-  if (rows < kFewRows) {
-    for (Index row = 0; row < rows; ++row) {
+  // Laying a split out takes as long as a few rows take to pass one.
+  constexpr Index kStepsPerSplit = 4, kGrain = 1 << 12, kSplitsAtOnce = 1 << 16;
+  Index steps = 0;
+  for (const Index tree : chosen) steps += trees.Depth(tree);
+  if (rows < RowSet::kRows && rows * steps <= kStepsPerSplit * trees.splits * static_cast<Index>(chosen.size())) {
+    const Index parts = std::min(rows, team.Parts(rows * steps, kGrain));
+    return team.Run(parts, [&](Index part) {
+      const Range own = Range{0, rows}.Part(part, parts);
       for (const Index tree : chosen) {
-        const int32_t leaf = trees.Walk(tree, [&](int32_t feature) {
-          int32_t key = 0;
-          read(feature, Range{row, row + 1}, &key);
-          return key;
+        visit(tree, own, [&](Index i) {
+          return trees.Walk(tree, [&](int32_t feature) {
+            int32_t key = 0;
+            read(feature, Range{own.begin + i, own.begin + i + 1}, &key);
+            return key;
+          });
         });
-        visit(tree, Range{row, row + 1}, &leaf);
       }
-    }
-    return;
+    });
   }
-  if (chosen.empty()) return;
-  const Forest forest(trees, chosen);
-  const auto lines = static_cast<Index>(forest.lines().size()), count = static_cast<Index>(chosen.size());
-  const Range blocks{0, CeilDiv(rows, Forest::kRows)};
-  // More jobs than threads, so that one that starts late leaves the others no long wait.
-  const Index threads = team.Parts(rows * (count + lines), kGrain), jobs = std::min(blocks.end, 8 * threads);
-  const auto walk = [&](Index job) {
-    std::vector<int32_t> block(lines * Forest::kRows);
-    Forest::Leaves leaves;
-    for (Range own = blocks.Part(job, jobs); own.size() > 0; ++own.begin) {
-      const Range range{own.begin * Forest::kRows, std::min(rows, (own.begin + 1) * Forest::kRows)};
-      for (Index line = 0; line < lines; ++line) {
-        const auto [feature, shift] = forest.lines()[line];
-        int32_t* keys = &block[line * Forest::kRows];
-        read(feature, range, keys);
-        for (Index i = 0; i < Forest::kRows; ++i)
-          keys[i] = static_cast<int32_t>(static_cast<uint32_t>(keys[i]) - shift);
-      }
-      for (Index place = 0; place < count; ++place) {
-        Vectorised([&] { forest.Descend(place, block.data(), leaves); });
-        visit(chosen[place], range, leaves.data());
-      }
-    }
-  };
-  team.Run(jobs, walk, threads);
+  const Range blocks{0, CeilDiv(rows, RowSet::kRows)};
+  for (auto next = chosen.begin(); next != chosen.end();) {
+    Forest forest(trees);
+    while (next != chosen.end() && forest.splits() < kSplitsAtOnce) forest.Add(*next++);
+    forest.conditions().Sort();
+    // More jobs than threads, so that one that starts late leaves the others no long wait.
+    const Index threads = team.Parts(blocks.end * (forest.splits() + RowSet::kRows), kGrain);
+    const Index jobs = std::min(blocks.end, 8 * threads);
+    team.Run(jobs, [&](Index job) { forest.Walk(blocks.Part(job, jobs), rows, read, visit); }, threads);
+  }
 }
 
 }  // namespace hessboost

@@ -164,7 +164,7 @@ class Scorer {
     const Index padded = CeilDiv(count, 16) * 16;
     for (Index pair = 0; pair < formula_.pairs(); ++pair) std::fill_n(&left_[pair * kMost + count], padded - count, 0);
     int32_t top = 0;
-    Vectorised([&] {
+    Vectorised([&](auto /*vector*/) {
       for (Index output = 0; output < formula_.outputs; ++output) ScoreOutput(output, padded, sign);
       top = Allow(padded);
     });

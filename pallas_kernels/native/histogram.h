@@ -156,7 +156,7 @@ inline void SumRows(const Rows& rows, Values values, const int32_t* list, Range 
 // Applies `operation(cell, other cell)` to these cells of every pair.
 template <class Operation>
 void Combine(Cell* histogram, const Cell* other, const Shape& shape, Index pairs, Range cells, Operation operation) {
-  Vectorised([=, stride = shape.stride()] {
+  Vectorised([=, stride = shape.stride()](auto /*vector*/) {
     for (Index pair = 0; pair < pairs; ++pair) {
       for (Index cell = pair * stride + cells.begin; cell < pair * stride + cells.end; ++cell) {
         histogram[cell] = operation(histogram[cell], other[cell]);

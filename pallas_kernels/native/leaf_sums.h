@@ -24,7 +24,7 @@ inline void SumLeaves(const int32_t* leaf, const float* first, const float* seco
   std::array<std::array<Cell, kChunk>, 3> added;
   for (Index begin = rows.begin; begin < rows.end; begin += kChunk) {
     const Index count = std::min(kChunk, rows.end - begin);
-    Vectorised([&added, factors, count, a = first + begin, b = second + begin] {
+    Vectorised([&added, factors, count, a = first + begin, b = second + begin](auto /*vector*/) {
       for (Index i = 0; i < count; ++i) {
         float low = WithinInt32(a[i] * factors[0]), high = WithinInt32(b[i] * factors[1]);
         for (int digit = 0; digit < 3; ++digit) added[digit][i] = Join(TakeDigit(low), TakeDigit(high));

@@ -73,25 +73,34 @@ inline int Lanes() {
 #endif
 }
 
+// The vector of int32 that each instruction set has.
+template <int kLanes>
+struct Vector {
+  // An alias would lose the attribute in GCC.
+  typedef int32_t Ints __attribute__((vector_size(4 * kLanes), may_alias));
+  static constexpr Index kSize = kLanes;
+};
+
 #ifdef __x86_64__
 template <class Loops>
 __attribute__((target("avx512f,avx512vl,avx512bw,avx512dq"), flatten)) void WithAvx512(Loops loops) {
-  loops();
+  loops(Vector<16>());
 }
 template <class Loops>
 __attribute__((target("avx2"), flatten)) void WithAvx2(Loops loops) {
-  loops();
+  loops(Vector<8>());
 }
 #endif
 
-// Runs plain loops, which are inlined into one copy for each instruction set and vectorised there by the compiler.
+// Runs `loops(vector)`, which is inlined into one copy for each instruction set and vectorised there by the compiler.
+// What it captures by value cannot overlap the arrays that it writes.
 template <class Loops>
 void Vectorised(Loops loops) {
 #ifdef __x86_64__
   if (Lanes() == 16) return WithAvx512(loops);
   if (Lanes() == 8) return WithAvx2(loops);
 #endif
-  loops();
+  loops(Vector<4>());
 }
 
 }  // namespace hessboost

@@ -1,6 +1,6 @@
 // The calls that read rows: binning, walks of trees and SHAP values. pallas_kernels/forest documents the trees.
-#include "binning.h"
 #include "calls.h"
+#include "forest.h"
 #include "tree_shap.h"
 
 namespace hessboost {
@@ -57,11 +57,11 @@ void AddMarked(Team& team, const Trees& trees, const Ints<2>& depth, const Float
   for (Index tree = 0; tree < rounds * count; ++tree) {
     if (marked.typed_data()[tree / count]) chosen.push_back(tree);
   }
-  WalkForest(team, trees, chosen, rows, read, [&](Index tree, Range own, const int32_t* leaves) {
+  WalkForest(team, trees, chosen, rows, read, [&](Index tree, Range own, const auto& leaf) {
     for (Index k = 0; k < per_leaf; ++k) {
       const float* __restrict table = values.typed_data() + tree * (trees.splits + 1) * per_leaf + k;
       float* __restrict sum = sums.typed_data() + (tree % count * per_leaf + k) * rows + own.begin;
-      for (Index i = 0; i < own.size(); ++i) sum[i] += Flush(table[leaves[i] * per_leaf]);
+      for (Index i = 0; i < own.size(); ++i) sum[i] += Flush(table[leaf(i) * per_leaf]);
     }
   });
 }
@@ -109,19 +109,20 @@ void LeafIndices(Team& team, HESSBOOST_TREES, Ints<2> keys, Out<Ints<3>> result)
   CheckShape("the result", *result, {Size(depth, 0), Size(depth, 1), rows});
   std::vector<Index> every(depth.element_count());
   std::iota(every.begin(), every.end(), 0);
-  WalkForest(team, trees, every, rows, KeyReader(trees, keys), [&](Index tree, Range own, const int32_t* leaves) {
-    std::copy_n(leaves, own.size(), result->typed_data() + tree * rows + own.begin);
+  WalkForest(team, trees, every, rows, KeyReader(trees, keys), [&](Index tree, Range own, const auto& leaf) {
+    int32_t* found = result->typed_data() + tree * rows + own.begin;
+    for (Index i = 0; i < own.size(); ++i) found[i] = leaf(i);
   });
 }
 
 // `splits` has a `ShapSplit` for each. `sizes` has each tree's splits in use, and where its points begin and end.
-void ShapValues(Team& team, HESSBOOST_TREES, Ints<4> splits, Ints<3> sizes, Floats<1> points, Floats<1> weights,
+void ShapValues(Team& team, HESSBOOST_TREES, Ints<3> splits, Ints<2> sizes, Floats<1> points, Floats<1> weights,
                 Ints<3> keys, Out<Floats<3>> result) {
   const Trees trees = ReadTrees(feature, threshold, missing_left, left, right, categories, depth, is_categorical);
   const auto count = static_cast<Index>(depth.element_count());
   const Range blocks{0, Size(keys, 0)};
-  CheckShape("splits", splits, {Size(depth, 0), Size(depth, 1), trees.splits, 6});
-  CheckShape("sizes", sizes, {Size(depth, 0), Size(depth, 1), 3});
+  CheckShape("splits", splits, {count, trees.splits, 6});
+  CheckShape("sizes", sizes, {count, 3});
   CheckShape("weights", weights, {Size(points, 0)});
   CheckShape("keys", keys, {blocks.end, trees.features, kShapRows});
   CheckShape("the result", *result, {blocks.end, trees.features, kShapRows});
@@ -137,7 +138,7 @@ void ShapValues(Team& team, HESSBOOST_TREES, Ints<4> splits, Ints<3> sizes, Floa
                  std::clamp<Index>(size[0], 0, trees.splits),
                  {points.typed_data() + size[1], weights.typed_data() + size[1], size[2] - size[1]});
       for (Index block = own.begin; block < own.end; ++block) {
-        Vectorised([&] { shap.Add(At(keys, block), At(*result, block)); });
+        Vectorised([&](auto /*vector*/) { shap.Add(At(keys, block), At(*result, block)); });
       }
     }
   });

@@ -4,7 +4,7 @@
 #include <array>
 #include <vector>
 
-#include "forest.h"
+#include "trees.h"
 
 namespace hessboost {
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import jax
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 from pallas_kernels import native
 from pallas_kernels.runtime.dispatch import target_of
@@ -38,7 +38,7 @@ def _is_ordinary(array: Any) -> bool:
 
 
 def choose(for_cpu: Callable[..., T], plain: Callable[..., T], results: Any, *args: Any, wanted: bool = True) -> T:
-    """`for_cpu(*args)` where the cpu backend can run, and else `plain(*args)`. It is not differentiable.
+    """`for_cpu(*args)` where the cpu backend can run, and else `plain(*args)`. Derivatives are those of `plain`.
 
     Args:
         for_cpu: It may call C++.
@@ -59,7 +59,7 @@ def choose(for_cpu: Callable[..., T], plain: Callable[..., T], results: Any, *ar
 
     shapes, structure = jax.tree.flatten(results)
     choice = _Choice(flat(for_cpu), flat(plain), [jax.core.ShapedArray(each.shape, each.dtype) for each in shapes])
-    return jax.tree.unflatten(structure, _choose.bind(*map(jax.lax.stop_gradient, arrays), choice=choice))
+    return jax.tree.unflatten(structure, _choose.bind(*arrays, choice=choice))
 
 
 def _lower(platform: str | None, context: Any, *arrays: Any, choice: _Choice) -> Any:
@@ -74,6 +74,11 @@ def _batch(arrays: list[Array], axes: list[int | None], *, choice: _Choice) -> t
     return choose(for_cpu, plain, results, *arrays), [0] * len(results)
 
 
+def _jvp(primals: list[Array], tangents: list[Any], *, choice: _Choice) -> Any:
+    return jax.jvp(choice.plain, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
+
+
+ad.primitive_jvps[_choose] = _jvp
 _choose.def_impl(lambda *arrays, choice: choice.plain(*arrays))
 _choose.def_abstract_eval(lambda *_, choice: choice.results)
 batching.primitive_batchers[_choose] = _batch

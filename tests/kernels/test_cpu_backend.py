@@ -118,7 +118,7 @@ def test_members_of_a_sweep_equal_single_runs(cpp):
         runs.assert_same_bytes(model, trained("xla", config, sets, hyper)[0])
 
 
-@pytest.mark.parametrize("rows", [3, 333])
+@pytest.mark.parametrize("rows", [3, 777])
 @pytest.mark.parametrize(("categorical", "options"), [((), {"size": 90, "vector": True}), ((4, 6), {})])
 def test_the_walk_of_any_range_of_rounds(cpp, rows, categorical, options):
     x = runs.table(1000, 0)[0]
@@ -130,7 +130,7 @@ def test_the_walk_of_any_range_of_rounds(cpp, rows, categorical, options):
             np.testing.assert_array_equal(predict(x[:rows], ends), forests.walk(model, x[:rows], *ends))
 
 
-@pytest.mark.parametrize("rows", [5, 200])
+@pytest.mark.parametrize("rows", [1, 200])
 def test_the_walk_at_the_ends_of_int32(rows):
     from pallas_kernels.forest import cpu
 

@@ -131,7 +131,7 @@ def test_a_long_walk_takes_several_cores(monkeypatch):
     expected = walk(model, x, 0, 5) + np.float32(offset)
     monkeypatch.setattr(blocks, "_WALKS_PER_CORE", 50)
     monkeypatch.setattr(blocks, "_BLOCK_CELLS", x.size // 2 + 1)
-    monkeypatch.setattr(blocks, "free_cores", lambda: 3)
+    monkeypatch.setattr(blocks.cores, "allowed", lambda: 3)
     for rows in (x, jax.numpy.asarray(x)):
         np.testing.assert_array_equal(hb.predict(model, rows, offset=offset), expected)
 
