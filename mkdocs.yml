@@ -8,6 +8,7 @@ nav:
       - data.md
       - frames.md
       - objectives.md
+      - survival.md
       - settings.md
       - checkpoints.md
   - Research:

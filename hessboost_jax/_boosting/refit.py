@@ -165,7 +165,7 @@ def _round_values(
         log_link=objective.log_link(hyper),
         differentiable=True,
     )
-    return map_leaves(objective.leaf_map(margin, data), steps, learning_rate)
+    return map_leaves(objective.leaf_map(data), steps, learning_rate)
 
 
 @program(static=(4,), most=LARGE)

@@ -17,10 +17,11 @@ from hessboost_jax._data.schema import Schema
 from hessboost_jax._model import traversal
 from hessboost_jax._model.merge import Lookup, adopt, lacks_levels
 from hessboost_jax._model.model import Model, check_single, empty_model, map_rounds
-from hessboost_jax._numerics import floats, hashing
+from hessboost_jax._numerics import collectives, floats, hashing
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives.links import OutputSpec
 from hessboost_jax._objectives.resolve import check_labels, starting_objective
+from hessboost_jax._objectives.resolved import ResolvedObjective
 from hessboost_jax._programs.program import program
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
@@ -179,6 +180,15 @@ def new_state(
     return jax.tree.map(jnp.copy, state)
 
 
+def _faults_at_start(objective: ResolvedObjective, data: Dataset) -> Array:
+    """A run needs an event, though a later minibatch may do without."""
+    faults = data_faults(objective, data)
+    if objective.survival is None:
+        return faults
+    events = objective.survival.events(floats.as_float(data.y)) & (data.row_weights > 0)
+    return faults | flag(Fault.NO_EVENT, (faults == 0) & ~collectives.pany(events.any(), data.axis))
+
+
 @program(static=(3,))
 @per_shard(Role.STATE, max_rounds=Role.STATIC)
 def cold_start(seed: Array, config: Config, data: Dataset, max_rounds: int) -> State:
@@ -186,7 +196,7 @@ def cold_start(seed: Array, config: Config, data: Dataset, max_rounds: int) -> S
     data = refuse_derivatives(data)
     objective = starting_objective(config, data)
     base = floats.flush(objective.start(data) if config.boost_from_average else jnp.zeros(objective.head.outputs))
-    status, finite = data_faults(objective, data), jnp.isfinite(base).all()
+    status, finite = _faults_at_start(objective, data), jnp.isfinite(base).all()
     status |= flag(Fault.NOT_FINITE, (status == 0) & ~finite)
     trees, values = _round_shape(config, objective.head)
     shape = (max_rounds, trees, config.leaf_limit, values)
@@ -214,7 +224,7 @@ def warm_start(
     seed: Array, config: Config, data: Dataset, max_rounds: int, model: Model, lookup: Lookup, margin: Array | None
 ) -> State:
     """A state for continued training. Its margins are `margin`, or come from walking the trees over the binned rows."""
-    status = data_faults(starting_objective(config, data), data) | flag(Fault.FULL, model.num_rounds > max_rounds)
+    status = _faults_at_start(starting_objective(config, data), data) | flag(Fault.FULL, model.num_rounds > max_rounds)
     model, margin = refuse_derivatives((with_room(model, max_rounds, config.leaf_limit), margin))
     began_from = hash_model(model)
     first = jnp.where(binned.walkable_rounds(model, data.bins, lookup).all(), 0, model.num_rounds)

@@ -40,6 +40,7 @@ class Fault(enum.IntFlag):
     SCALE = 32768
     NEW_BINS = 65536
     OTHER_SPLITS = 131072
+    NO_EVENT = 262144
 
 
 MESSAGES = {
@@ -48,6 +49,7 @@ MESSAGES = {
     Fault.OTHER_ROWS: "the data set has other rows than the state was made for. To change rows, call rebind first",
     Fault.SETTING: "a traced or scheduled value of Hyper is out of range, or conflicts with the Config",
     Fault.LABELS: "a label or an offset is not finite, or a label does not suit the objective",
+    Fault.NO_EVENT: "the survival labels have no event: every row that counts is censored",
     Fault.WEIGHTS: "a weight is negative or not finite, or every weight is zero",
     Fault.OTHER_BINS: "a data set was binned or encoded with other bins than the training set's",
     Fault.NO_SCORE: "the metric that early stopping follows was never finite, so no round is the best",
@@ -109,9 +111,9 @@ def data_faults(objective: ResolvedObjective | None, data: Dataset) -> Array:
 
 def unusable_rows(objective: ResolvedObjective, data: Dataset, *others: Array) -> Array:
     """bool[rows]: where a label does not suit the objective, or a label, an offset or one of `others` is not finite."""
-    good = [jnp.isfinite(array) for array in jax.tree.leaves((data.y, data.offset, others))]
-    if objective.good_labels is not None:
-        good.append(objective.good_labels(floats.as_float(data.y)))
+    good = [jnp.isfinite(array) for array in jax.tree.leaves((objective.finite_part(data.y), data.offset, others))]
+    if objective.labels is not None:
+        good.append(objective.labels.holds(floats.as_float(data.y)))
     return jax.tree.reduce(jnp.logical_or, [~each.reshape(len(each), -1).all(1) for each in good])
 
 

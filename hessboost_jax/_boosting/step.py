@@ -228,7 +228,7 @@ def objective_gradients(
         hess,
         objective.constant_hessian,
         log_link=objective.log_link(hyper),
-        leaf_map=objective.leaf_map(margin, data),
+        leaf_map=objective.leaf_map(data),
     )
     if objective.leaf_quantiles is not None:
         y = floats.flush(data.y).reshape(data.num_rows, -1).T

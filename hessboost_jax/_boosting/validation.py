@@ -106,7 +106,7 @@ def set_faults(state: State, data: Dataset, rows: Dataset) -> Array:
     """The same checks on the device. A finite label that does not suit a metric makes its scores NaN."""
     differ = jax.tree.reduce(jnp.logical_or, jax.tree.map(lambda a, b: (a != b).any(), data.bins, rows.bins))
     faults = flag(Fault.OTHER_BINS, differ) | data_faults(
-        dataclasses.replace(objective_of(state, rows), good_labels=None), rows
+        dataclasses.replace(objective_of(state, rows), labels=None), rows
     )
     return faults | flag(Fault.NO_MARGIN, (state.first_walkable > 0) & (rows.margin is None))
 

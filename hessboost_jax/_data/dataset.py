@@ -157,7 +157,7 @@ def dataset(
         bins: From `fit_bins`. Validation sets take the bins of the training set.
         X: [rows, features]: an array, a data frame, a SciPy sparse matrix, or the result of `encode(bins, X)`.
         y: Labels, [rows] or [rows, outputs]; for an `Objective`, any pytree of per-row arrays. They can be left out
-            if you bring your own gradients to `update` or `grow`.
+            if you bring your own gradients to `update` or `grow`. Survival labels are [rows, 2].
         weight: [rows]. The features and labels of a row of weight 0 change nothing.
         group: One query id per row, in any order. It cannot be traced.
         offset: A fixed part of each row's margin, such as the log of an exposure.

@@ -104,8 +104,18 @@ def weights(weight: Any, rows: int) -> Any:
     return narrow(weight)
 
 
-def finite(name: str, value: Any, rows: int, weight: Any, *, keep_integers: bool = False) -> Array:
-    """A per-row array as float32, or as int32 if it is of integers that fit. Rows of weight 0 may hold anything."""
+def may_be_bounds(y: Any) -> bool:
+    """Whether labels have the shape of a time's lower and upper bounds."""
+    return getattr(y, "shape", ())[1:] == (2,)
+
+
+def finite(
+    name: str, value: Any, rows: int, weight: Any, *, keep_integers: bool = False, bounds: bool = False
+) -> Array:
+    """A per-row array as float32, or as int32 if it is of integers that fit. Rows of weight 0 may hold anything.
+
+    With `bounds`, the second of two columns may be +inf. The objective then decides whether it takes that.
+    """
     value = _per_row(name, value, rows)
     whole = keep_integers and not jnp.issubdtype(value.dtype, jnp.floating)
     if is_traced(value):
@@ -115,7 +125,10 @@ def finite(name: str, value: Any, rows: int, weight: Any, *, keep_integers: bool
     if whole and int(read.min()) >= -(2**31) and int(read.max()) < 2**31:
         return to_device(value.astype(np.int32))
     if not is_traced(weight):
-        refuse_rows(name, host, np.isfinite(narrow(host)), "finite in float32", among)
+        good = np.isfinite(narrow(host))
+        if bounds and may_be_bounds(host):
+            good[:, 1] |= host[:, 1] == np.inf
+        refuse_rows(name, host, good, "finite in float32", among)
     return to_device(narrow(value))
 
 
@@ -152,7 +165,7 @@ def labels(y: Any, rows: int, weight: Any) -> Any:
         return isinstance(node, list) or (type(node) is tuple and all(np.isscalar(item) for item in node))
 
     def check(path: Any, leaf: Any) -> Array:
-        return finite(f"y{jax.tree_util.keystr(path)}", leaf, rows, weight, keep_integers=True)
+        return finite(f"y{jax.tree_util.keystr(path)}", leaf, rows, weight, keep_integers=True, bounds=not path)
 
     if not jax.tree.leaves(y, is_leaf=is_array):
         raise TypeError(f"y is {y!r}, but it needs labels: an array, or a pytree of arrays. For no labels, give None.")

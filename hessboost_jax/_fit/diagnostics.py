@@ -127,7 +127,7 @@ def _warn_if_no_pairs(data: Dataset) -> None:
     some_grade[query] = grade
     if np.all(grade == some_grade[query]):
         warn(
-            "No query has two rows with different labels, so the gradients of 'lambdarank' are zero and the trees "
+            "No query has two rows with different labels, so the ranking gradients are zero and the trees "
             "will learn nothing. Check y, and that group gives the rows of a query the same id."
         )
 

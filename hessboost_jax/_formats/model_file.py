@@ -28,6 +28,8 @@ _SCHEMA_FIELDS = ("num_features", "categorical", "missing", "wide")
 _FRAME_FIELDS = ("names", "labels", "times", "rules", "lenient")
 """Of the schema too, but left out when they are empty."""
 _HEAD_FIELDS = ("objective", "outputs", "flat", "link", "slope", "quantiles")
+_OPTIONAL_IN_HEAD = {"distribution": "normal"}
+"""From version 2 on, and left out when they have these values."""
 _MODEL_ARRAYS = ("num_rounds", "base", "rates", "leaves", "levels")
 _TREE_ARRAYS = (
     "num_leaves",
@@ -101,7 +103,11 @@ def load(path: PathLike, *, link: Callable[[Array], Array] | None = None) -> Mod
 
 def version_for(head: OutputSpec) -> int:
     """The oldest version that holds a model with this head."""
-    return 2 if head.link in DISTRIBUTIONS else 1
+    return 2 if head.link in DISTRIBUTIONS or _optional_entries(head) else 1
+
+
+def _optional_entries(head: OutputSpec) -> dict[str, Any]:
+    return {name: getattr(head, name) for name, usual in _OPTIONAL_IN_HEAD.items() if getattr(head, name) != usual}
 
 
 def header_fields(schema: Schema, head: OutputSpec, averaged: bool) -> dict[str, Any]:
@@ -114,7 +120,7 @@ def header_fields(schema: Schema, head: OutputSpec, averaged: bool) -> dict[str,
     optional = {name: value for name, value in zip(_FRAME_FIELDS, others, strict=True) if value}
     return {
         "schema": dict(zip(_SCHEMA_FIELDS, values, strict=True)) | optional,
-        "head": {name: getattr(head, name) for name in _HEAD_FIELDS},
+        "head": {name: getattr(head, name) for name in _HEAD_FIELDS} | _optional_entries(head),
         "averaged": averaged,
     }
 
@@ -166,7 +172,9 @@ def read_static(
     )
     if not isinstance(names, list | None):
         raise ValueError("names is not a list.")
-    objective, outputs, flat, link, slope, quantiles = container.entries("the head", head, _HEAD_FIELDS)
+    head = _OPTIONAL_IN_HEAD | head if isinstance(head, dict) else head
+    container.entries("the head", head, (*_HEAD_FIELDS, *_OPTIONAL_IN_HEAD))
+    quantiles = head["quantiles"]
     for name, value in (("categorical", categorical), ("wide", wide), ("lenient", lenient), ("quantiles", quantiles)):
         if not isinstance(value, list) or not all(type(item) in (int, float) for item in value):
             raise ValueError(f"{name} is not a list of numbers.")
@@ -184,6 +192,6 @@ def read_static(
             rules,
             tuple(lenient),
         ),
-        OutputSpec(objective=objective, outputs=outputs, flat=flat, link=link, slope=slope, quantiles=tuple(quantiles)),
+        OutputSpec(**head | {"quantiles": tuple(quantiles)}),
         averaged,
     )

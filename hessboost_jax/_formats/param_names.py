@@ -89,6 +89,8 @@ SETTINGS = {
     "scale_pos_weight": Setting(number, "scale_pos_weight"),
     "tweedie_variance_power": Setting(number, "tweedie_variance_power"),
     "poisson_max_delta_step": Setting(number, lightgbm="poisson_max_delta_step"),
+    "aft_loss_distribution": Setting(word, xgboost="aft_loss_distribution"),
+    "aft_loss_distribution_scale": Setting(number, xgboost="aft_loss_distribution_scale"),
     "cat_smooth": Setting(number, lightgbm="cat_smooth"),
     "cat_l2": Setting(number, lightgbm="cat_l2"),
     "max_cat_to_onehot": Setting(whole, "max_cat_to_onehot"),
@@ -220,8 +222,7 @@ _UNSUPPORTED = (
     Unsupported(
         "feature_contri feature_contrib fc fp feature_penalty feature_weights cegb_penalty_feature_lazy "
         "cegb_penalty_feature_coupled max_bin_by_feature forcedsplits_filename fs forced_splits_filename "
-        "forced_splits_file forced_splits forcedbins_filename auc_mu_weights callbacks aft_loss_distribution "
-        "aft_loss_distribution_scale feature_selector"
+        "forced_splits_file forced_splits forcedbins_filename auc_mu_weights callbacks feature_selector"
     ),
     Unsupported(
         "config config_file data train train_data train_data_file data_filename valid test valid_data valid_data_file "

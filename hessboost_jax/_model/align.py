@@ -79,7 +79,9 @@ def _check_list(models: Any) -> None:
 
 def _common_head(heads: Sequence[OutputSpec]) -> OutputSpec:
     """Only the link decides predictions. Where the losses differ, no one's name would be true of all."""
-    return heads[0] if len(set(heads)) == 1 else dataclasses.replace(heads[0], objective="custom", quantiles=())
+    if len(set(heads)) == 1:
+        return heads[0]
+    return dataclasses.replace(heads[0], objective="custom", quantiles=(), distribution=OutputSpec.distribution)
 
 
 def _with_united_keys(models: Sequence[Model], action: str) -> list[Model]:

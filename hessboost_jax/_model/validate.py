@@ -12,6 +12,7 @@ from hessboost_jax._model.model import Model
 from hessboost_jax._numerics import keys
 from hessboost_jax._objectives.builtin import DEFINITIONS
 from hessboost_jax._objectives.links import DISTRIBUTIONS, LINKS, OutputSpec
+from hessboost_jax._objectives.noise import NOISES
 
 MAX_TREE_LEAVES = 1 << 20
 _MAX_FEATURES = 1 << 30
@@ -104,6 +105,7 @@ def _check_head(head: OutputSpec) -> None:
     _require(head.flat is False or (head.flat is True and head.outputs == 1), "flat margins must have one output")
     _require(not (head.flat and head.link in ("softmax", "sorted")), f"{head.link} needs an axis of outputs")
     _require(head.link not in DISTRIBUTIONS or head.outputs == 2, f"the {head.link} link needs two outputs")
+    _require(head.distribution in tuple(NOISES), f"the distribution is {head.distribution!r}")
     _require(type(head.slope) in (int, float) and 0 < head.slope < 2**128, f"the sigmoid's slope is {head.slope!r}")
     _require(all(type(level) is float and 0 < level < 1 for level in head.quantiles), "a quantile is out of range")
     _require(len(head.quantiles) in (0, head.outputs), "the quantiles are not one for each output")

@@ -5,6 +5,7 @@ To add one, write its function under `@_define` and put its name in `ObjectiveNa
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,13 +16,15 @@ from jax import Array, lax
 from hessboost_jax import portable
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._numerics import floats
+from hessboost_jax._objectives import aft as failure_time
+from hessboost_jax._objectives import cox as partial_likelihood
 from hessboost_jax._objectives import distributions, families, labels, ranking, ranks, scores
 from hessboost_jax._objectives.definition import Definition, Peer
 from hessboost_jax._objectives.families import Pair
-from hessboost_jax._objectives.formula import ScoredRows, deviance, mean_of
+from hessboost_jax._objectives.formula import Formula, ScoredRows, deviance, mean_of
 from hessboost_jax._objectives.links import OutputSpec
-from hessboost_jax._objectives.resolved import LogLink, ResolvedObjective
-from hessboost_jax._objectives.smooth import div, exp, flush, log, mul
+from hessboost_jax._objectives.resolved import LogLink, ResolvedObjective, offsets
+from hessboost_jax._objectives.smooth import div, exp, flush, log, log1p, mul
 from hessboost_jax._settings.hyper import Hyper
 
 if TYPE_CHECKING:
@@ -34,6 +37,7 @@ ObjectiveName = Literal[
     "quantile",
     "expectile",
     "mape",
+    "squared_log_error",
     "poisson",
     "gamma",
     "tweedie",
@@ -41,8 +45,11 @@ ObjectiveName = Literal[
     "cross_entropy",
     "multiclass",
     "lambdarank",
+    "pairwise",
     "normal",
     "lognormal",
+    "cox",
+    "aft",
 ]
 """The keys of `DEFINITIONS`, for type checkers."""
 DEFINITIONS: dict[str, Definition] = {}
@@ -74,9 +81,7 @@ def _define(**facts: Any) -> Callable[[Callable[[OutputSpec, Config], ResolvedOb
 @_define(
     metric="rmse",
     lightgbm=Peer("regression regression_l2 l2 mean_squared_error mse l2_root root_mean_squared_error rmse"),
-    xgboost=Peer(
-        "reg:squarederror reg:linear", in_files="reg:squarederror reg:linear", nearest_to="reg:squaredlogerror"
-    ),
+    xgboost=Peer("reg:squarederror reg:linear", in_files="reg:squarederror reg:linear"),
 )
 def regression(head: OutputSpec, config: Config) -> ResolvedObjective:
     return families.on_residual(head, lambda error, *_: error)
@@ -200,6 +205,21 @@ def mape(head: OutputSpec, config: Config) -> ResolvedObjective:
     )
 
 
+@_define(labels=labels.ABOVE_MINUS_ONE, metric="rmsle", xgboost=Peer("reg:squaredlogerror", section=None))
+def squared_log_error(head: OutputSpec, config: Config) -> ResolvedObjective:
+    def gradients(margin: Array, data: Dataset, _: Hyper) -> Pair:
+        margin = jnp.maximum(flush(margin), scores.NEAR_MINUS_ONE)
+        error, size = flush(log1p(margin) - log1p(data.y)), flush(margin + np.float32(1))
+        # The loss is concave far above the label. The floor is XGBoost's.
+        return div(error, size), jnp.maximum(div(div(np.float32(1) - error, size), size), np.float32(1e-6))
+
+    def start(data: Dataset) -> Array:
+        best, offset = flush(exp(families.mean(head, log1p(data.y), data)) - np.float32(1)), offsets(head, data)
+        return best if offset is None else best - families.mean(head, flush(offset), data)
+
+    return ResolvedObjective(head, gradients, start)
+
+
 @_define(
     link="exp",
     labels=labels.NON_NEGATIVE,
@@ -320,35 +340,55 @@ def multiclass(head: OutputSpec, config: Config) -> ResolvedObjective:
     return ResolvedObjective(head, gradients, start)
 
 
+def _on_queries(head: OutputSpec, config: Config, terms: Callable[..., Pair]) -> ResolvedObjective:
+    def gradients(margin: Array, data: Dataset, _: Hyper) -> Pair:
+        return terms(config, data.queries, flush(margin), data.y, data.row_weights > 0)
+
+    return ResolvedObjective(head, gradients, lambda _: jnp.zeros(1, jnp.float32))
+
+
+_RANKING_SETTINGS = ("sigmoid", "label_gain", "lambdarank_truncation_level", "lambdarank_norm")
+_XGBOOST_RANKER = Peer(
+    defaults={"lambdarank_truncation_level": 32},
+    metric="ndcg",
+    section="lambdarank_param",
+    entries={"lambdarank_pair_method": "topk"},
+)
+
+
 @_define(
     kind="ranking",
     labels=lambda config: ranks.grade_rule(ranks.label_gains(config)),
     multi_target=False,
     metric="ndcg@10",
-    settings=("sigmoid", "label_gain", "lambdarank_truncation_level", "lambdarank_norm"),
+    settings=_RANKING_SETTINGS,
     lightgbm=Peer(
         "lambdarank",
         in_files="lambdarank rank_xendcg",
         nearest_to="rank_xendcg xendcg xe_ndcg xe_ndcg_mart xendcg_mart",
         metric="ndcg",
     ),
-    xgboost=Peer(
-        "rank:ndcg",
-        in_files="rank:ndcg rank:pairwise rank:map",
-        nearest_to="rank:pairwise rank:map",
-        defaults={"lambdarank_truncation_level": 32},
+    xgboost=dataclasses.replace(
+        _XGBOOST_RANKER,
+        names="rank:ndcg",
+        in_files="rank:ndcg rank:map",
+        nearest_to="rank:map",
         notes={"rank:ndcg": "the gradients are those of LightGBM's lambdarank"},
-        metric="ndcg",
-        section="lambdarank_param",
-        entries={"lambdarank_pair_method": "topk"},
     ),
 )
 def lambdarank(head: OutputSpec, config: Config) -> ResolvedObjective:
-    def gradients(margin: Array, data: Dataset, _: Hyper) -> Pair:
-        assert data.queries is not None
-        return ranking.gradients(config, data.queries, flush(margin), data.y, data.row_weights > 0)
+    return _on_queries(head, config, ranking.lambdarank)
 
-    return ResolvedObjective(head, gradients, lambda _: jnp.zeros(1, jnp.float32))
+
+@_define(
+    kind="ranking",
+    multi_target=False,
+    metric="ndcg@10",
+    settings=_RANKING_SETTINGS,
+    xgboost=dataclasses.replace(_XGBOOST_RANKER, names="rank:pairwise"),
+)
+def pairwise(head: OutputSpec, config: Config) -> ResolvedObjective:
+    return _on_queries(head, config, ranking.pairwise)
 
 
 @_define(
@@ -370,3 +410,43 @@ def normal(head: OutputSpec, config: Config) -> ResolvedObjective:
 )
 def lognormal(head: OutputSpec, config: Config) -> ResolvedObjective:
     return distributions.normal(head)
+
+
+def _lacks_events(y: np.ndarray) -> str:
+    return "" if labels.TIME_AND_EVENT.events(y).any() else "there is no event, as every row is censored"
+
+
+@_define(
+    kind="survival",
+    link="exp",
+    survival=labels.TIME_AND_EVENT,
+    multi_target=False,
+    metric=Formula(
+        partial_likelihood.negative_log_likelihood, labels.TIME_AND_EVENT.rule, _lacks_events, needs_all_rows=True
+    ),
+    metric_aliases=("cox-nloglik",),
+    xgboost=Peer(
+        "survival:cox",
+        notes={"survival:cox": "y is [rows, 2], a time and an event, in place of times that are negative if censored"},
+        section=None,
+    ),
+)
+def cox(head: OutputSpec, config: Config) -> ResolvedObjective:
+    # The likelihood does not change when a constant is added to the margins.
+    return ResolvedObjective(head, partial_likelihood.gradients, lambda _: jnp.zeros(1, jnp.float32))
+
+
+@_define(
+    kind="survival",
+    link="exp",
+    survival=labels.TIME_BOUNDS,
+    multi_target=False,
+    metric=mean_of(failure_time.negative_log_likelihood, labels.TIME_BOUNDS.rule),
+    metric_aliases=("aft-nloglik",),
+    settings=("aft_loss_distribution", "aft_loss_distribution_scale"),
+    parameter="aft_loss_distribution_scale",
+    warns_without_parameter=True,
+    xgboost=Peer("survival:aft", parameter="aft_loss_distribution_scale", section="aft_loss_param"),
+)
+def aft(head: OutputSpec, config: Config) -> ResolvedObjective:
+    return failure_time.aft(head)

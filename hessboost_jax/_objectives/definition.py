@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from hessboost_jax._objectives.formula import Formula
-from hessboost_jax._objectives.labels import LabelRule
+from hessboost_jax._objectives.labels import LabelRule, Survival
 from hessboost_jax._objectives.links import DISTRIBUTIONS, OutputSpec
 from hessboost_jax._objectives.resolved import ResolvedObjective
 
@@ -62,6 +62,7 @@ class Definition:
         kind: Which estimator takes it. A ranking objective needs queries.
         link: One of `links.LINKS`.
         labels: What labels must be, or `config -> LabelRule`; None if any finite label will do.
+        survival: For labels [rows, 2] that tell of a time, how they do. It has their rule.
         multi_target: Whether labels may be [rows, outputs], for one output each.
         metric: The name of the default metric, or the formula of a new one, which takes the objective's name.
         metric_aliases: Other names of that new metric.
@@ -77,9 +78,10 @@ class Definition:
 
     name: str
     build: Callable[[OutputSpec, "Config"], ResolvedObjective]
-    kind: Literal["regression", "classification", "ranking", "distribution"] = "regression"
+    kind: Literal["regression", "classification", "ranking", "distribution", "survival"] = "regression"
     link: str = "identity"
     labels: LabelRule | Callable[["Config"], LabelRule] | None = None
+    survival: Survival | None = None
     multi_target: bool = True
     metric: str | Formula
     metric_aliases: tuple[str, ...] = ()
@@ -108,13 +110,18 @@ class Definition:
     def resolve(self, config: "Config", label_shape: tuple[int, ...]) -> ResolvedObjective:
         """The objective for these settings and labels of this shape."""
         resolved = self.build(self._output_spec(config, label_shape), config)
-        resolved = dataclasses.replace(resolved, metric=self.metric if isinstance(self.metric, str) else self.name)
+        metric = self.metric if isinstance(self.metric, str) else self.name
         rule = self.labels(config) if callable(self.labels) else self.labels
-        if rule is None:
-            return resolved
-        return dataclasses.replace(resolved, label_rule=rule.words, good_labels=rule.holds)
+        rule = rule if self.survival is None else self.survival.rule
+        return dataclasses.replace(resolved, metric=metric, labels=rule, survival=self.survival)
 
     def _output_spec(self, config: "Config", shape: tuple[int, ...]) -> OutputSpec:
+        if self.survival is not None:
+            if shape[1:] != (2,):
+                raise ValueError(
+                    f"y must have shape [rows, 2] for objective={self.name!r}: {self.survival.columns}; got {shape}."
+                )
+            return OutputSpec(self.name, link=self.link, distribution=config.aft_loss_distribution)
         if len(shape) > (2 if self.multi_target else 1):
             wanted = "[rows] or [rows, outputs]" if self.multi_target else "[rows]"
             raise ValueError(f"y must have shape {wanted} for objective={self.name!r}; got {shape}.")

@@ -46,6 +46,10 @@ class ScoredRows:
         return predicted[:1] if self.head.link == "normal" else predicted
 
     @property
+    def log_predictions(self) -> Array:
+        return by_output(self.margin) if self.head.link == "exp" else floats.log(self.predictions)
+
+    @property
     def errors(self) -> Array:
         return flush(self.predictions - self.labels)
 
@@ -62,11 +66,13 @@ class Formula(NamedTuple):
         score: `(rows, hyper) -> float32[]`.
         labels: What each label must be.
         lacks: Says what the labels that count, on the host, lack as a whole; an empty string if nothing.
+        needs_all_rows: Whether on shards each device must be given the rows of all.
     """
 
     score: Callable[[ScoredRows, Hyper], Array]
     labels: LabelRule = FINITE
     lacks: Callable[[np.ndarray], str] | None = None
+    needs_all_rows: bool = False
 
 
 def mean_of(terms: Callable[[ScoredRows, Hyper], Array], labels: LabelRule = FINITE) -> Formula:
@@ -76,9 +82,4 @@ def mean_of(terms: Callable[[ScoredRows, Hyper], Array], labels: LabelRule = FIN
 
 def deviance(power: Callable[[Hyper], Any], labels: LabelRule) -> Formula:
     """The mean Tweedie deviance at the variance power `power(hyper)`."""
-
-    def terms(rows: ScoredRows, hyper: Hyper) -> Array:
-        log_mean = by_output(rows.margin) if rows.head.link == "exp" else floats.log(rows.predictions)
-        return scores.deviance(log_mean, rows.labels, power(hyper))
-
-    return mean_of(terms, labels)
+    return mean_of(lambda rows, hyper: scores.deviance(rows.log_predictions, rows.labels, power(hyper)), labels)

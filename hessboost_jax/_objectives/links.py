@@ -27,6 +27,7 @@ class OutputSpec:
         slope: The factor on the margin inside the sigmoid.
         quantiles: The level of each output, if the objective takes `Config.quantiles`.
         function: The user's link if `link` is "custom". It is None after loading, until it is given again.
+        distribution: That of the noise, if the objective is "aft". Predictions do not depend on it.
     """
 
     objective: str
@@ -36,6 +37,7 @@ class OutputSpec:
     slope: float = 1.0
     quantiles: tuple[float, ...] = ()
     function: Callable[[Array], Array] | None = None
+    distribution: str = "normal"
 
     def shape(self, rows: int) -> tuple[int, ...]:
         """The shape of the margins of this many rows."""

@@ -15,20 +15,22 @@ from jax import Array
 from hessboost_jax._data import row_arrays
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._numerics import collectives, floats, sums
-from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives import named_metrics
 from hessboost_jax._objectives.builtin import DEFINITIONS
 from hessboost_jax._objectives.formula import Formula, ScoredRows
+from hessboost_jax._objectives.resolve import check_finite, on_host
 from hessboost_jax._objectives.resolved import ResolvedObjective, counted_rows
 from hessboost_jax._settings import checks, functions
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
-from hessboost_jax._sharding.part import Part, all_rows, is_weighted
+from hessboost_jax._sharding.part import all_rows, is_weighted
 from hessboost_jax._typing import Scalar
 
 _ALIASES = {
     "rmse": ("l2_root", "root_mean_squared_error"),
     "mse": ("l2", "mean_squared_error", "regression", "regression_l2"),
+    "rmsle": ("root_mean_squared_log_error",),
+    "r2": (),
     "mae": ("l1", "mean_absolute_error", "regression_l1"),
     "logloss": (
         *("binary_logloss", "binary", "cross_entropy", "xentropy"),
@@ -36,12 +38,20 @@ _ALIASES = {
     ),
     "error": ("binary_error", "multi_error", "merror"),
     "auc": (),
+    "average_precision": ("aucpr",),
     "ndcg": (),
+    "map": ("mean_average_precision",),
+    "concordance": ("c_index",),
+    "poisson-nloglik": (),
+    "gamma-nloglik": (),
+    "tweedie-nloglik": (),
+    "nll": (),
     **{name: each.metric_aliases for name, each in DEFINITIONS.items() if isinstance(each.metric, Formula)},
     "loss": (),
 }
 NAMES = {alias: name for name, aliases in _ALIASES.items() for alias in (name, *aliases)}
-"""The built-in metric that each accepted name stands for, apart from ndcg@k."""
+"""The built-in metric that each accepted name stands for, apart from those with a number after an @."""
+_HIGHER_IS_BETTER = ("auc", "average_precision", "ndcg", "map", "r2", "concordance")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,17 +118,21 @@ class Scorer:
     score: Callable[[Array, Dataset, Hyper], Array]
 
 
-def _parse(name: str) -> tuple[str, int]:
-    """The built-in metric, and the ranks that it reads."""
-    if match := re.fullmatch(r"ndcg@([1-9][0-9]*)", name):
-        return "ndcg", int(match[1])
+def _parse(name: str) -> tuple[str, float | None]:
+    """The built-in metric, and any number after its @: the ranks that it reads, or a variance power."""
+    if match := re.fullmatch(r"(ndcg|map)@([1-9][0-9]*)|(tweedie-nloglik)@(1\.[0-9]*[1-9][0-9]*)", name):
+        return match[1] or match[3], float(match[2] or match[4])
     if name not in NAMES:
-        hint = " Did you mean 'ndcg@10', or another whole number from 1?" if name.startswith("ndcg") else ""
+        hint = ""
+        if match := re.match(r"ndcg|map(?=[@_-])", name):
+            hint = f" Did you mean '{match[0]}@10', or another whole number from 1?"
+        elif name.startswith("tweedie-nloglik"):
+            hint = " Did you mean 'tweedie-nloglik@1.5', or another power strictly between 1 and 2?"
         raise ValueError(
             f"Unknown metric {name!r}.{hint or checks.suggestion(name.lower(), [*NAMES, 'ndcg@10'])} The names are "
-            f"{', '.join(_ALIASES)} and ndcg@k; for another, pass a Metric."
+            f"{', '.join(_ALIASES)}, ndcg@k and map@k; for another, pass a Metric."
         )
-    return NAMES[name], sums.MAX_ROWS
+    return NAMES[name], None
 
 
 def normalise_metrics(metrics: Any) -> tuple[str | Metric, ...] | None:
@@ -144,6 +158,7 @@ def normalise_metrics(metrics: Any) -> tuple[str | Metric, ...] | None:
 
 def resolve_metrics(metrics: Any, objective: ResolvedObjective, config: Config, data: Dataset) -> tuple[Scorer, ...]:
     """The scorers, once each suits the objective and the data set. Labels are checked too if the host can see them."""
+    check_finite(objective, data)
     return tuple(
         _named(metric, objective, config, data) if isinstance(metric, str) else _own(metric, objective, data)
         for metric in normalise_metrics(metrics) or (objective.metric,)
@@ -196,24 +211,28 @@ def _loss(name: str, objective: ResolvedObjective) -> Scorer:
 
 
 def _named(name: str, objective: ResolvedObjective, config: Config, data: Dataset) -> Scorer:
-    kind, cutoff = _parse(name)
+    kind, number = _parse(name)
     if kind == "loss":
         return _loss(name, objective)
-    formula = named_metrics.formula(name, kind, cutoff, objective.head, config, data)
-    if not is_traced(data.y, data.weight) and not isinstance(data, Part):
+    formula = named_metrics.formula(name, kind, number, objective, config, data)
+    if on_host(data):
         _check_labels(name, formula, data)
 
     def score(margin: Array, data: Dataset, hyper: Hyper) -> Array:
         margin, y = counted_rows(data, (floats.flush(margin), floats.flush(data.y)))
-        value = formula.score(ScoredRows(objective.head, margin, y, data.row_weights, data.queries, data.axis), hyper)
+        rows = ScoredRows(objective.head, margin, y, data.row_weights, data.queries, data.axis)
+        if formula.needs_all_rows:
+            margins, labels, weights = all_rows(data, (margin, y, data.row_weights))
+            rows = ScoredRows(objective.head, margins, labels, weights, None)
+        value = formula.score(rows, hyper)
         readable = collectives.pall(jnp.all(formula.labels.holds(y)) & ~jnp.any(jnp.isnan(margin)), data.axis)
         return jnp.where(readable & ~jnp.isnan(value), value, np.float32("nan"))
 
-    return Scorer(name, kind in ("auc", "ndcg"), score)
+    return Scorer(name, kind in _HIGHER_IS_BETTER, score)
 
 
 def _check_labels(name: str, formula: Formula, data: Dataset) -> None:
     y, counted = np.asarray(data.y, np.float32), row_arrays.counted(data.weight)
-    row_arrays.refuse_rows("y", data.y, formula.labels.holds(y), f"{formula.labels.words} for metric {name!r}", counted)
+    formula.labels.enforce("y", data.y, data.weight, f"metric {name!r}")
     if formula.lacks is not None and (lack := formula.lacks(y if counted is None else y[counted])):
         raise ValueError(f"Metric {name!r} is not defined on this data set: {lack}.")

@@ -1,4 +1,4 @@
-"""LambdaRank, with LightGBM's formulas.
+"""LambdaRank, with LightGBM's formulas, and the pairwise loss, in which all pairs with unequal labels weigh the same.
 
 A pair is an *upper* row, ranked above the truncation level, and any row of its query ranked below it. Upper rows are
 taken a band of ranks at a time, so a band's pairs have shape [band, width, tiles]. Each is computed once and summed
@@ -28,25 +28,38 @@ _BAND = 32
 
 
 class _Slots(NamedTuple):
-    """The rows in rank order. `gain` is a share of the query's ideal DCG, and an empty slot has rank -1."""
+    """The rows in rank order. `gain` is a share of the query's ideal DCG, and an empty slot has rank -1.
+
+    For the pairwise loss, `gain` is the label and there is no `discount`.
+    """
 
     score: Array
     gain: Array
-    discount: Array
+    discount: Array | None
     rank: Array
 
 
-def gradients(config: Config, queries: Queries, margin: Array, y: Array, counts: Array) -> tuple[Array, Array]:
+def lambdarank(config: Config, queries: Queries, margin: Array, y: Array, counts: Array) -> tuple[Array, Array]:
     """Each row's gradient and Hessian. Only the rows in `counts` take a rank."""
     gains, rows = ranks.label_gains(config), ranks.ranked_rows(queries, margin, counts)
     best = ranks.discounted(queries, ranks.ideal_gains(queries, gains, y, counts), config.lambdarank_truncation_level)
     ideal = ranks.query_sums(queries, best)
-    slots = _Slots(
-        score=ranks.in_slots(margin, rows),
-        gain=div(ranks.in_slots(ranks.row_gains(gains, y), rows), jnp.where(ideal > 0, ideal, 1)[None]),
-        discount=ranks.discounts(queries),
-        rank=jnp.where(rows < len(y), ranks.slot_ranks(queries), -1),
-    )
+    gain = div(ranks.in_slots(ranks.row_gains(gains, y), rows), jnp.where(ideal > 0, ideal, 1)[None])
+    return _gradients(config, queries, margin, rows, gain, ranks.discounts(queries))
+
+
+def pairwise(config: Config, queries: Queries, margin: Array, y: Array, counts: Array) -> tuple[Array, Array]:
+    """The same for the pairwise loss. Its Hessians are doubled, as XGBoost's are."""
+    rows = ranks.ranked_rows(queries, margin, counts)
+    grad, hess = _gradients(config, queries, margin, rows, ranks.in_slots(flush(y), rows), None)
+    return grad, mul(hess, 2)
+
+
+def _gradients(
+    config: Config, queries: Queries, margin: Array, rows: Array, gain: Array, discount: Array | None
+) -> tuple[Array, Array]:
+    rank = jnp.where(rows < len(margin), ranks.slot_ranks(queries), -1)
+    slots = _Slots(ranks.in_slots(margin, rows), gain, discount, rank)
     grad, hess, pull = mul(_sum_pairs(config, queries, slots), config.sigmoid)
     hess = mul(hess, config.sigmoid)
     if config.lambdarank_norm:
@@ -78,7 +91,7 @@ def _sum_pairs(config: Config, queries: Queries, slots: _Slots) -> Array:
 
     def stage(totals: Array, bands: range) -> Array:
         tiles = totals.shape[-1]
-        part = _Slots(*(field[:, :tiles] for field in slots))
+        part = jax.tree.map(lambda field: field[:, :tiles], slots)
 
         def add_band(band: Array | int, totals: Array) -> Array:
             upper_ranks = jnp.asarray(band, jnp.int32) * _BAND + jnp.arange(min(_BAND, depth), dtype=jnp.int32)
@@ -102,9 +115,9 @@ def _band_sums(config: Config, queries: Queries, slots: _Slots, upper_ranks: Arr
     # A rank beyond the query reads another's slot, but no row of this query is below it.
     lane, tile = (upper_ranks % width)[:, None], jnp.minimum(first_tile + (upper_ranks // width)[:, None], tiles - 1)
     rank = jnp.where(upper_ranks < config.lambdarank_truncation_level, upper_ranks, np.iinfo(np.int32).max)
-    upper = _Slots(*(field[lane, tile][:, None] for field in slots))._replace(rank=rank[:, None, None])
+    upper = jax.tree.map(lambda field: field[lane, tile][:, None], slots)._replace(rank=rank[:, None, None])
     # The barriers keep the compiler from redoing each row's work for every pair, and each pair's for every sum.
-    upper, lower, damped = lax.optimization_barrier((upper, _Slots(*(field[None] for field in slots)), damped))
+    upper, lower, damped = lax.optimization_barrier((upper, jax.tree.map(lambda field: field[None], slots), damped))
     grad, hess = lax.optimization_barrier(_pair_terms(config.sigmoid, upper, lower, damped))
     from_above = jnp.stack([ranks.tree_sum(terms, 0) for terms in (grad, hess, jnp.abs(grad))])
     by_upper = ranks.join_tiles(queries, jnp.stack([-ranks.tree_sum(grad, 1), ranks.tree_sum(hess, 1)]))
@@ -126,7 +139,10 @@ def _pair_terms(slope: float, upper: _Slots, lower: _Slots, damped: Array | None
         damping = jnp.where(damped[None, None], distance + np.float32(0.01), 1)
         share = div(1, mul(divisor, damping))
         larger = mul(share, damping)
-    misordered = mul(mul(gap, upper.discount - lower.discount), share)
+    if upper.discount is None or lower.discount is None:
+        misordered = mul(jnp.sign(gap), share)
+    else:
+        misordered = mul(mul(gap, upper.discount - lower.discount), share)
     ordered = mul(misordered, odds)
     grad, hess = jnp.where(gap > 0, ordered, misordered), mul(jnp.abs(ordered), larger)
     is_pair = lower.rank > upper.rank

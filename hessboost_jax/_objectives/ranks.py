@@ -1,9 +1,10 @@
-"""Rows in rank order within their queries, sums over a query, and discounted cumulative gain.
+"""Rows in rank order within their queries, sums over a query, discounted cumulative gain and average precision.
 
 Every sum here is a binary tree over adjacent ranks. Padding only adds zeros to that tree, so a query's bits depend
 neither on the other queries nor on the width of the tiles.
 """
 
+import functools
 from typing import TYPE_CHECKING
 
 import jax
@@ -57,17 +58,30 @@ def discounts(queries: Queries) -> Array:
     return jnp.asarray(table.astype(np.float32))[slot_ranks(queries)]
 
 
-def _falling(score: Array, counts: Array) -> Array:
+def falling(score: Array, counts: Array) -> Array:
     """Unsigned keys that put the highest score first, and the rows that do not count last."""
-    falling = (keys.BEYOND - keys.to_keys(floats.flush(score))).view(jnp.uint32)
-    return jnp.where(counts, jnp.minimum(falling, _LAST - np.uint32(1)), _LAST)
+    key = (keys.BEYOND - keys.to_keys(floats.flush(score))).view(jnp.uint32)
+    return jnp.where(counts, jnp.minimum(key, _LAST - np.uint32(1)), _LAST)
 
 
-def _sort_rows(queries: Queries, *sort_keys: Array) -> Array:
+def sort_rows(key: Array) -> tuple[Array, Array]:
+    """Unsigned keys in rising order, and their rows. Ties stay in row order."""
+    return lax.sort_key_val(key, jnp.arange(len(key), dtype=jnp.int32))
+
+
+def tie_ends(*sorted_keys: Array) -> tuple[Array, Array]:
+    """For each place, the first and the last place whose keys all equal its own."""
+    place = jnp.arange(len(sorted_keys[0]), dtype=jnp.int32)
+    changes = functools.reduce(jnp.logical_or, (key[1:] != key[:-1] for key in sorted_keys))
+    first = lax.cummax(jnp.where(jnp.pad(changes, (1, 0)), place, 0))
+    return first, lax.cummin(jnp.where(jnp.pad(changes, (0, 1)), place, len(place) - 1), reverse=True)
+
+
+def _sort_in_queries(queries: Queries, *sort_keys: Array) -> Array:
     """The rows by query, then by each of these unsigned keys, and then in row order."""
     # Stable passes with one unsigned key each are radix sorts on a GPU. One sort by several keys is far slower there.
     first, *rest = reversed((queries.of_row.view(jnp.uint32), *sort_keys))
-    _, order = lax.sort_key_val(first, jnp.arange(len(first), dtype=jnp.int32))
+    _, order = sort_rows(first)
     for key in rest:
         _, order = lax.sort_key_val(key[order], order)
     return order
@@ -89,7 +103,7 @@ def ranked_rows(queries: Queries, score: Array, counts: Array) -> Array:
 
     Only rows for which `counts` holds get a slot. The slots left over, at the end of each query, hold `len(score)`.
     """
-    return _slot_rows(queries, _sort_rows(queries, _falling(score, counts)), counts)
+    return _slot_rows(queries, _sort_in_queries(queries, falling(score, counts)), counts)
 
 
 def in_slots(values: Array, rows: Array) -> Array:
@@ -149,14 +163,15 @@ def discounted(queries: Queries, gain: Array, cutoff: int) -> Array:
     return jnp.where(slot_ranks(queries) < min(cutoff, queries.longest), floats.mul(gain, discounts(queries)), 0)
 
 
+def _tied_positions(queries: Queries, order: Array, key: Array) -> tuple[Array, Array]:
+    """For each slot, the first and the last of the sorted rows of its query that have its `key`."""
+    first, last = tie_ends(key[order], queries.of_row[order])
+    return first.at[_positions(queries)].get(mode="clip"), last.at[_positions(queries)].get(mode="clip")
+
+
 def _discounted_with_ties(queries: Queries, cutoff: int, order: Array, key: Array, gain: Array, rows: Array) -> Array:
     """As `discounted`, but rows with equal `key` share the mean discount of their ranks. `order` sorts them by gain."""
-    place, depth = jnp.arange(len(order), dtype=jnp.int32), min(cutoff, queries.longest)
-    key, query = key[order], queries.of_row[order]
-    changes = (key[1:] != key[:-1]) | (query[1:] != query[:-1])
-    first = lax.cummax(jnp.where(jnp.pad(changes, (1, 0)), place, 0))
-    last = lax.cummin(jnp.where(jnp.pad(changes, (0, 1)), place, len(order) - 1), reverse=True)
-    first, last = (end.at[_positions(queries)].get(mode="clip") for end in (first, last))
+    depth, (first, last) = min(cutoff, queries.longest), _tied_positions(queries, order, key)
     start, stop = (jnp.clip(end - queries.bounds[queries.of_tile][None], 0, depth) for end in (first, last + 1))
     # The running sum of discounts is kept in two floats, so that a difference keeps its digits deep in a long query.
     running = np.append(0, np.cumsum(_discount_table(depth)))
@@ -177,17 +192,38 @@ def ndcg(
     Rows with equal scores count by the mean over all their orders, as in scikit-learn.
     """
     counts, gain = weight > 0, row_gains(gains, y)
-    key = _falling(score, counts)
+    key = falling(score, counts)
     # Sorting ties by gain fixes the order of their sum, so that not even its rounding follows the order of the rows.
-    order = _sort_rows(queries, key, _falling(gain, counts))
+    order = _sort_in_queries(queries, key, falling(gain, counts))
     rows = _slot_rows(queries, order, counts)
+    actual = _discounted_with_ties(queries, cutoff, order, key, gain, rows)
+    ideal = discounted(queries, ideal_gains(queries, gains, y, counts), cutoff)
+    return _mean_share(queries, actual, ideal, rows, weight, axis)
+
+
+def mean_average_precision(queries: Queries, cutoff: int, score: Array, y: Array, weight: Array, axis: Axis) -> Array:
+    """The mean over queries of the precisions at their relevant rows within `cutoff`, summed and divided by the most
+    such rows that there could be. A row is relevant if its label is above 0. Weights and ties are as in `ndcg`.
+    """
+    counts, depth, rank = weight > 0, min(cutoff, queries.longest), slot_ranks(queries)
+    key = falling(score, counts)
+    order = _sort_in_queries(queries, key)
+    rows, (first, last) = _slot_rows(queries, order, counts), _tied_positions(queries, order, key)
+    hits = jnp.pad(jnp.cumsum(((y > 0) & counts)[order], dtype=jnp.int32), (1, 0))
+    start, stop = (queries.bounds[queries.of_tile + end][None] for end in (0, 1))
+    tied, tied_hits = last + 1 - first, hits[last + 1] - hits[first]
+    # If this slot holds a hit, each earlier slot of its tie holds one of the others by an equal chance.
+    others = floats.mul(start + rank - first, floats.div(tied_hits - 1, jnp.maximum(tied - 1, 1)))
+    precision = floats.div(floats.as_float(hits[first] - hits[start] + 1) + others, rank + 1)
+    actual = jnp.where((rows < len(y)) & (rank < depth), floats.mul(precision, floats.div(tied_hits, tied)), 0)
+    ideal = floats.as_float(rank < jnp.minimum(hits[stop] - hits[start], depth))
+    return _mean_share(queries, actual, ideal, rows, weight, axis)
+
+
+def _mean_share(queries: Queries, actual: Array, ideal: Array, rows: Array, weight: Array, axis: Axis) -> Array:
+    """The weighted mean over queries of their slots' sum of `actual` over that of `ideal`, or of 1 where that is 0."""
     weight = floats.scale(weight, -collectives.pmax(floats.exponent(jnp.max(weight)), axis))
-    terms = [
-        _discounted_with_ties(queries, cutoff, order, key, gain, rows),
-        discounted(queries, ideal_gains(queries, gains, y, counts), cutoff),
-        in_slots(weight, rows),
-        floats.as_float(rows < len(y)),
-    ]
+    terms = [actual, ideal, in_slots(weight, rows), floats.as_float(rows < len(weight))]
     actual, ideal, total_weight, size = query_sums(queries, jnp.stack(terms))
     query_weight = jnp.where(queries.place == 0, floats.div(total_weight, jnp.maximum(size, 1)), 0)
     return sums.mean(jnp.where(ideal > 0, floats.div(actual, ideal), 1), query_weight, axis)

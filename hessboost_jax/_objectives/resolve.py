@@ -11,6 +11,7 @@ from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives.builtin import DEFINITIONS, names_where
 from hessboost_jax._objectives.custom import custom
+from hessboost_jax._objectives.labels import FINITE
 from hessboost_jax._objectives.resolved import ResolvedObjective
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.objective import Objective
@@ -39,17 +40,37 @@ def starting_objective(config: Config, data: Dataset) -> ResolvedObjective:
         if callable(config.objective.start) and config.boost_from_average:
             raise TypeError("The Objective's start function needs labels, but y is None. Give y, or numbers as start.")
         return custom(config.objective)
-    objective = DEFINITIONS[config.objective].resolve(config, (data.num_rows,))
-    return dataclasses.replace(objective, start=lambda _: jnp.zeros(objective.head.outputs), good_labels=None)
+    definition = DEFINITIONS[config.objective]
+    objective = definition.resolve(config, (data.num_rows,) if definition.survival is None else (data.num_rows, 2))
+    return dataclasses.replace(objective, start=lambda _: jnp.zeros(objective.head.outputs), labels=None, survival=None)
 
 
 def check_labels(objective: ResolvedObjective, data: Dataset, name: str = "y") -> None:
     """Raises if the host can see a label that does not suit the objective."""
-    if objective.good_labels is not None and not is_traced(data.y, data.weight) and not isinstance(data, Part):
-        with np.errstate(invalid="ignore"):
-            good = objective.good_labels(np.asarray(data.y, np.float32))
-        rule = f"{objective.label_rule} for objective={objective.head.objective!r}"
-        row_arrays.refuse_rows(name, data.y, good, rule, row_arrays.counted(data.weight))
+    if not on_host(data):
+        return
+    purpose = f"objective={objective.head.objective!r}"
+    check_finite(objective, data, name)
+    if objective.labels is not None:
+        objective.labels.enforce(name, data.y, data.weight, purpose)
+    if objective.survival is not None:
+        weight = row_arrays.host_weights(data.weight, data.num_rows)
+        if not objective.survival.events(np.asarray(data.y, np.float32))[weight > 0].any():
+            raise ValueError(
+                f"{name} has no event: every row that counts is censored, so there is nothing to learn. For {purpose}, "
+                f"its columns are {objective.survival.columns}."
+            )
+
+
+def on_host(data: Dataset) -> bool:
+    """Whether the host can see the labels and the weights."""
+    return not is_traced(data.y, data.weight) and not isinstance(data, Part)
+
+
+def check_finite(objective: ResolvedObjective, data: Dataset, name: str = "y") -> None:
+    """Raises at an infinite label, which `dataset` lets through where it could be an upper bound of a time."""
+    if objective.survival is None and row_arrays.may_be_bounds(data.y) and on_host(data):
+        FINITE.enforce(name, data.y, data.weight, f"objective={objective.head.objective!r}")
 
 
 def with_classes(config: Config, data: Dataset, outputs: int | None = None) -> Config:

@@ -11,6 +11,7 @@ from jax import Array
 from hessboost_jax import portable
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._objectives import smooth
+from hessboost_jax._objectives.labels import LabelRule, Survival
 from hessboost_jax._objectives.links import OutputSpec
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._sharding.part import first_of_all
@@ -41,14 +42,14 @@ class ResolvedObjective:
             them by the row weights, and does not read them in rows of weight 0.
         start: `data -> float32[outputs]`, the constant margin to start from, given the offset.
         metric: The name of the default metric.
-        label_rule: What the labels must be, in words.
-        good_labels: `y -> bool` of the same shape, on NumPy or JAX float32; None if any finite label will do.
+        labels: What the labels must be; None if any finite label will do.
+        survival: How the labels tell of a time, if they do.
         constant_hessian: Whether every Hessian is 1 before weighting.
         leaf_quantiles: If set, each output's leaves are this weighted quantile of the residuals.
         quantile_weights: `data -> float32[rows]`, factors on the rows' weights in those quantiles; or `data -> None`.
         row_loss: `(margin, data, hyper) -> float32[rows]`, a user's own loss, for the metric "loss"; else None.
         log_link: `hyper -> LogLink`, or `hyper -> None` if the loss is not of that family.
-        leaf_map: `(margin, data) -> LeafMap`, if the leaves are not the Newton steps themselves; or `-> None`. It must
+        leaf_map: `data -> LeafMap`, if the leaves are not the Newton steps themselves; or `data -> None`. It must
             keep the order of an output's leaves, for monotone constraints.
     """
 
@@ -56,14 +57,18 @@ class ResolvedObjective:
     gradients: Callable[[Array, Dataset, Hyper], tuple[Array, Array]]
     start: Callable[[Dataset], Array]
     metric: str = "loss"
-    label_rule: str = "finite"
-    good_labels: Callable[[Any], Any] | None = None
+    labels: LabelRule | None = None
+    survival: Survival | None = None
     constant_hessian: bool = False
     leaf_quantiles: tuple[float, ...] | None = None
     quantile_weights: Callable[[Dataset], Array | None] = lambda _: None
     row_loss: Callable[[Array, Dataset, Hyper], Array] | None = None
     log_link: Callable[[Hyper], LogLink | None] = lambda _: None
-    leaf_map: Callable[[Array, Dataset], LeafMap | None] = lambda *_: None
+    leaf_map: Callable[[Dataset], LeafMap | None] = lambda _: None
+
+    def finite_part(self, y: Any) -> Any:
+        """What must be finite of the labels: all, except that an upper bound of a time may be +inf."""
+        return y if self.survival is None or y is None else (y[:, 0], jnp.minimum(y[:, 1], 1))
 
 
 def map_leaves(leaf_map: LeafMap | None, steps: Array, learning_rate: Array) -> Array:

@@ -3,6 +3,7 @@
 Unlike those of `hessboost_jax.portable`, the rules use plain arithmetic, and the values cost no extra guards.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,6 +36,16 @@ _mean = _with_rules(
     lambda dx, y, x, weight: (dx * jnp.broadcast_to(weight / weight.sum(), dx.shape)).sum(-1),
     lambda dw, y, x, weight: (jnp.broadcast_to(dw, x.shape) * ((x - y[..., None]) / weight.sum())).sum(-1),
 )
+
+
+def exprel(x: Array) -> Array:
+    """(e**x - 1) / x for x <= 0, which is 1 at 0."""
+    near = x > -0.5
+    # The selects keep each branch's overflow out of the other's derivative.
+    series, small = floats.as_float(1 / math.factorial(8)), jnp.where(near, x, 0)
+    for k in range(7, 0, -1):
+        series = mul(series, small) + np.float32(1 / math.factorial(k))
+    return jnp.where(near, series, div(exp(x) - np.float32(1), jnp.where(near, 1, x)))
 
 
 def mean(x: Array, weight: Array, axis: Axis = None) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 
 from hessboost_jax._numerics.pytrees import Replaceable
 from hessboost_jax._objectives.builtin import DEFINITIONS, ObjectiveName, objectives_by_setting
+from hessboost_jax._objectives.noise import NoiseName
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.hyper import RANGES
 from hessboost_jax._settings.objective import Objective
@@ -27,6 +28,7 @@ _CHOICES = {
     "backend": BACKENDS,
     "boosting": get_args(Boosting),
     "sampling": get_args(Sampling),
+    "aft_loss_distribution": get_args(NoiseName),
 }
 _RANGES = {
     "max_leaves": (2, MAX_LEAVES),
@@ -83,7 +85,7 @@ class Config(Replaceable):
     quantiles: float | Sequence[float] = 0.9
     """The level of a quantile or an expectile, or a sequence of levels for one output each."""
     sigmoid: float = 1.0
-    """The slope of the logistic function in "binary" and "lambdarank"."""
+    """The slope of the logistic function in "binary", "lambdarank" and "pairwise"."""
     label_gain: Sequence[float] | None = None
     """The gain of each relevance grade; 2**grade - 1 by default. Its length sets the range of the labels, and it must
     not fall."""
@@ -91,6 +93,8 @@ class Config(Replaceable):
     """Only pairs with a row ranked this high count."""
     lambdarank_norm: bool = True
     """Damp pairs by the gap between their margins, and normalise each query's gradients, as LightGBM does."""
+    aft_loss_distribution: NoiseName = "normal"
+    """The distribution of the noise in the logarithm of the time, in "aft": "normal", "logistic" or "extreme"."""
     packed_levels: int = 30
     """Steps over the range of the gradients, and of the Hessians, in "packed" precision."""
     stochastic_rounding: bool = True

@@ -67,6 +67,7 @@ RANGES = {
     "huber_delta": _Range(0, above_low=True),
     "tweedie_variance_power": _Range(1, 2),
     "poisson_max_delta_step": _Range(0, 80),
+    "aft_loss_distribution_scale": _Range(0, above_low=True),
     "cat_smooth": _Range(0),
     "cat_l2": _Range(0),
     "max_cat_to_onehot": _COUNT,
@@ -125,6 +126,8 @@ class Hyper:
     """The variance power of the Tweedie objective and metric, from 1 (Poisson) to 2 (gamma)."""
     poisson_max_delta_step: Number = 0.7
     """"poisson" multiplies Hessians by e to this power, to damp steps."""
+    aft_loss_distribution_scale: Number = 1.0
+    """The factor on the noise in the logarithm of the time, in "aft"."""
     cat_smooth: Number = 10.0
     """Added to a level's Hessian when levels are sorted. Also the fewest rows of a level that is sorted; rarer ones
     stay on the right."""
@@ -151,6 +154,14 @@ class Hyper:
     def __post_init__(self) -> None:
         for name, allowed in RANGES.items():
             vars(self)[name] = _checked(name, vars(self)[name], allowed)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A field that is newer than a pickle has its default, once for each member if the pickle is of a stack."""
+        shape = getattr(state["learning_rate"], "shape", ())
+        for name in RANGES.keys() - state.keys():
+            default = float(getattr(Hyper, name))
+            vars(self)[name] = np.full(shape, default, np.float32) if shape else default
+        vars(self).update(state)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with the given fields changed."""

@@ -118,7 +118,7 @@ class HessboostRanker(Estimator):
         """The metric "ndcg@10". `qid` and `group` are as in `fit`."""
         y, others = self._row_arrays(EvalSet(X, y, sample_weight, None, group, qid), False)
         gains = ranks.label_gains(Config(objective="lambdarank", label_gain=self.label_gain))
-        (rule, holds), weight = ranks.grade_rule(gains), as_weights(sample_weight, len(y)).astype(np.float32)
+        (rule, holds, _), weight = ranks.grade_rule(gains), as_weights(sample_weight, len(y)).astype(np.float32)
         row_arrays.refuse_rows("y", y, holds(y), rule, row_arrays.counted(weight))
         check_consistent_length(scores := self.predict(X).astype(np.float32), y)
         arrays, queries = pad_rows((scores, y, weight), find_queries(others["group"], len(y)), bucket(len(y)))

@@ -10,7 +10,7 @@ import hessboost_jax as hb
 
 FEATURES = [name for name in RUNS if name not in runs.SPINE]
 SLOW = ("vector-leaves", "quantiles", "mape-goss", "expectiles", "gamma-exact", "tweedie-packed")
-SLOW += ("normal", "lognormal-vector")
+SLOW += ("normal", "lognormal-vector", "squared-log", "pairwise", "cox", "aft-normal", "aft-logistic", "aft-extreme")
 """Their kinds of leaves and precisions also have other cases here, or in the grower's or the objectives' tests."""
 PLAIN = hb.Hyper(learning_rate=0.3, min_child_samples=1, min_child_weight=5)
 

@@ -85,7 +85,7 @@ def test_the_format_names_every_field():
 
     assert fields(Trees) == set(model_file._TREE_ARRAYS)
     assert fields(Model) == {*model_file._MODEL_ARRAYS, "trees", "schema", "head", "averaged"}
-    assert fields(OutputSpec) == {*model_file._HEAD_FIELDS, "function"}
+    assert fields(OutputSpec) == {*model_file._HEAD_FIELDS, *model_file._OPTIONAL_IN_HEAD, "function"}
     assert fields(model_file.Schema) - {"tables"} == {*model_file._SCHEMA_FIELDS, *model_file._FRAME_FIELDS} - {"wide"}
 
 
@@ -96,6 +96,15 @@ def test_version_1_opens_and_predicts_as_it_did(path):
     assert_same(hb.predict(model, np.array(expected["X"], np.float64)), np.float32(expected["predictions"]))
     save(model, path)
     assert path.read_bytes() == (FIXTURES / "model-v1.hb").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["lognormal", "aft"])
+def test_version_2_opens_and_predicts_as_it_did(name, path):
+    expected, stored = json.loads((FIXTURES / "model-v2.json").read_text()), FIXTURES / f"model-v2-{name}.hb"
+    model = load(stored)
+    assert_same(hb.predict(model, np.float32(expected["X"])), np.float32(expected[name]))
+    save(model, path)
+    assert path.read_bytes() == stored.read_bytes() and PREAMBLE.unpack_from(path.read_bytes())[1] == 2
 
 
 def test_a_users_link_is_given_again(model, path):

@@ -47,6 +47,16 @@ def test_the_step_lowers_for_cuda_with_the_kernels(name, lowering):
 
 
 @needs_kernels
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["normal", "squared-log", "aft-logistic", "aft-extreme", *runs.METRICS])
+def test_objectives_and_metrics_lower_for_cuda(name):
+    def train(state, data, hyper):
+        return hb.train(state, data, hyper, 3, valid={"train": data}, metrics=runs.METRICS.get(name))
+
+    assert set(kernels(lower("cuda", name, train))) >= set(KERNELS)
+
+
+@needs_kernels
 @pytest.mark.filterwarnings("error:hessboost_jax is on a slow path")
 @pytest.mark.parametrize("card", ["A100", "L4", "RTX 5090"])
 def test_auto_trains_and_predicts_with_kernels_on_each_kind_of_card(card):

@@ -223,6 +223,7 @@ def test_every_program_that_fit_compiles_lowers_for_metal(monkeypatch):
         ("multiclass", ["multi_logloss", "multi_error"]),
         ("regression", ["rmse", "mae", "huber"]),
         ("ranking", ["ndcg@5"]),
+        *runs.METRICS.items(),
     ],
 )
 def test_metrics_and_early_stopping(name, metrics):

@@ -31,7 +31,7 @@ def test_a_definition_is_whole(name):
     fields = {field.name for kind in (hb.Config, hb.Hyper) for field in dataclasses.fields(kind)}
     assert {*definition.settings, definition.parameter} - {""} <= fields and definition.link in LINKS
     config = hb.Config(objective=name, num_classes=3 if "num_classes" in definition.settings else None)
-    resolved = definition.resolve(config, (5,))
+    resolved = definition.resolve(config, (5, 2) if definition.survival else (5,))
     assert normalise_metrics(resolved.metric) == (resolved.metric,)
     assert definition.quantile_leaves == (resolved.leaf_quantiles is not None)
     assert f"\n| `{name}` |" in (paths.ROOT / "docs/objectives.md").read_text()

@@ -7,7 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import runs
+import sharded_runs
 from scipy.special import expit, huber, softmax
+from scipy.stats import poisson
 
 import hessboost_jax as hb
 from hessboost_jax import Metric
@@ -343,3 +346,83 @@ def test_a_function_of_another_library_is_refused():
     for function in (lambda prediction: 0.0, lambda estimator, x, y, weight: 0.0):
         with pytest.raises(TypeError, match=r"JAX function\(prediction, y, weight\)"):
             Metric(function)
+
+
+def test_average_precision_is_scikit_learns(sk):
+    found = score("average_precision", hb.Config(objective="binary"), MARGINS, make_data(spoil(FLAGS), WEIGHT))
+    expected = sk.average_precision_score(FLAGS[KEPT], MARGINS[KEPT], sample_weight=W)
+    np.testing.assert_allclose(found, expected, rtol=TOLERANCE)
+    with pytest.raises(ValueError, match="there is no positive row"):
+        resolve("average_precision", hb.Config(objective="binary"), make_data(0 * MARGIN))
+
+
+def test_r2_and_rmsle_are_scikit_learns(sk):
+    y, predicted = np.abs(TARGETS) * np.float32([1, 1e25, 3]), np.abs(MARGINS) * np.float32([1, 1e25, 1])
+    found = score(("r2", "rmsle"), hb.Config(), predicted, make_data(spoil(y), WEIGHT))
+    pair = np.float64(y[KEPT]), np.float64(predicted[KEPT])
+    expected = sk.r2_score(*pair, sample_weight=W), np.sqrt(sk.mean_squared_log_error(*pair, sample_weight=W))
+    np.testing.assert_allclose(found, expected, rtol=TOLERANCE, atol=TOLERANCE)
+    with pytest.raises(ValueError, match="the labels are all the same"):
+        resolve("r2", hb.Config(), make_data(np.where(KEPT, 2, 3), WEIGHT))
+
+
+def by_xgboost(names, objective, margin, y, **columns):
+    xgboost = pytest.importorskip("xgboost")
+    rows = xgboost.DMatrix(np.zeros((len(y), 1)), y, base_margin=margin, **columns)
+    booster = xgboost.train({"objective": objective, "eval_metric": list(names), "nthread": 1}, rows, 0)
+    return [float(entry.split(":")[1]) for entry in booster.eval(rows).split()[1:]]
+
+
+def test_likelihoods_are_xgboosts():
+    names, y = ("poisson-nloglik", "gamma-nloglik", "tweedie-nloglik@1.7"), COUNTS + np.float32(0.25)
+    found = score((*names, "tweedie-nloglik"), hb.Config(objective="poisson"), MARGIN, make_data(spoil(y), WEIGHT))
+    expected = by_xgboost((*names, "tweedie-nloglik@1.3"), "count:poisson", MARGIN, y, weight=WEIGHT)
+    np.testing.assert_allclose(found, expected, rtol=TOLERANCE)
+
+
+@pytest.mark.parametrize("count", [0, 1, 3, 4, 50, 1e6])
+def test_the_poisson_likelihood_keeps_its_digits_at_any_count(count):
+    log_mean = np.full(ROWS, np.log(count + 0.5), np.float32)
+    found = score("poisson-nloglik", hb.Config(objective="poisson"), log_mean, make_data(0 * MARGIN + count))
+    np.testing.assert_allclose(found, -poisson.logpmf(count, np.exp(np.float64(log_mean[0]))), rtol=TOLERANCE)
+
+
+def test_map_is_xgboosts_and_takes_the_mean_over_the_orders_of_ties():
+    names, config, order = ("map@3", "map"), hb.Config(objective="lambdarank"), np.argsort(GROUP)
+    distinct = np.float32(MARGIN + np.arange(ROWS) / 1e4)
+    expected = by_xgboost(("map@3", f"map@{ROWS}"), "rank:map", distinct[order], GRADES[order] > 0, qid=GROUP[order])
+    found = score(names, config, distinct, make_data(GRADES, np.ones(ROWS), GROUP))
+    np.testing.assert_allclose(found, expected, rtol=TOLERANCE)
+
+    def of_query(y, margin, cutoff):
+        orders = [list(each) for each in itertools.permutations(range(len(y))) if all(np.diff(margin[list(each)]) <= 0)]
+        precisions = [(np.cumsum(y[each]) / np.arange(1, len(y) + 1) * y[each])[:cutoff].sum() for each in orders]
+        return np.mean(precisions) / min(y.sum(), cutoff) if y.any() else 1
+
+    weight, tied = WEIGHT * (GROUP > 1), np.sign(MARGIN)
+    queries = [rows for query in range(30) if (rows := (query == GROUP) & (weight > 0)).any()]
+    values = [[of_query(GRADES[rows] > 0, tied[rows], cutoff) for cutoff in (3, ROWS)] for rows in queries]
+    expected = np.average(values, 0, [weight[rows].mean() for rows in queries])
+    np.testing.assert_allclose(score(names, config, tied, make_data(GRADES, weight, GROUP)), expected, rtol=TOLERANCE)
+
+
+def test_early_stopping_knows_which_metrics_should_rise():
+    names = ("r2", "average_precision", "map@2", "rmsle", "poisson-nloglik")
+    scorers = resolve(names, hb.Config(objective="binary"), make_data(FLAGS[:, 0], None, GROUP))
+    assert [each.higher_is_better for each in scorers] == [True, True, True, False, False]
+
+
+@pytest.mark.parametrize(("name", "hint"), [("map@0", "'map@10'"), ("tweedie-nloglik@1.0", "strictly between 1 and 2")])
+def test_a_bad_number_in_a_name_is_refused(name, hint):
+    with pytest.raises(ValueError, match=hint):
+        normalise_metrics(name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", runs.METRICS)
+def test_shards_and_padding_change_no_bit_of_a_score(name):
+    sets, mesh = runs.datasets(name), sharded_runs.mesh(3)
+    expected = runs.scored(name, *sets)
+    assert np.isfinite(jax.tree.leaves(expected)).all()
+    runs.assert_same_bytes(runs.scored(name, *(hb.shard(each, mesh) for each in sets)), expected)
+    runs.assert_same_bytes(runs.fit(name, num_rounds=5, metrics=runs.METRICS[name])[1], expected["valid"])

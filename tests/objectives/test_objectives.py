@@ -45,6 +45,12 @@ def binary(m, y):
     return factor * np.where(y > 0, -q, p), factor * SLOPE * p * q
 
 
+def squared_log_error(m, y):
+    m = np.maximum(m, np.float32(-1 + 1e-6))
+    error = np.log1p(m) - np.log1p(y)
+    return error / (m + 1), np.maximum((1 - error) / (m + 1) ** 2, 1e-6)
+
+
 def multiclass(m, y):
     p = softmax(m, 1)
     return p - np.eye(3)[y.astype(int)], 1.5 * p * (1 - p)
@@ -58,6 +64,7 @@ CASES = {
     "quantile": ({"quantiles": LEVEL}, REAL, lambda m, y: (((m > y) - LEVEL) * (m != y), m * 0 + 1)),
     "expectile": ({"quantiles": LEVEL}, REAL, lambda m, y: (abs((m >= y) - LEVEL) * (m - y), abs((m >= y) - LEVEL))),
     "mape": ({}, REAL, lambda m, y: (np.sign(m - y) / np.maximum(1, abs(y)), m * 0 + 1)),
+    "squared_log_error": ({}, COUNTS, squared_log_error),
     "poisson": ({}, COUNTS, lambda m, y: (np.exp(m) - y, np.exp(m + DAMPING))),
     "gamma": ({}, COUNTS + 0.5, lambda m, y: (1 - y / np.exp(m), y / np.exp(m))),
     "tweedie": ({}, COUNTS, tweedie),
@@ -65,7 +72,7 @@ CASES = {
     "cross_entropy": ({}, expit(REAL), lambda m, y: (expit(m) - y, expit(m) * expit(-m))),
     "multiclass": ({"num_classes": 3}, np.minimum(COUNTS, 2), multiclass),
 }
-NO_NEWTON_LEAVES_IN_LIGHTGBM = ("regression_l1", "quantile", "mape", "expectile")
+NO_NEWTON_LEAVES_IN_LIGHTGBM = ("regression_l1", "quantile", "mape", "expectile", "squared_log_error")
 CORE = [pytest.param(name, marks=[pytest.mark.core] * (name in ("binary", "quantile"))) for name in CASES]
 
 
@@ -133,6 +140,18 @@ def test_formulas_give_lightgbms_leaves(name):
         assert_close(step, (-np.bincount(leaf, grad) / np.bincount(leaf, hess))[leaf])
 
 
+def test_the_squared_log_error_gives_xgboosts_leaves():
+    xgboost = pytest.importorskip("xgboost")
+    _, margin, y, formula = case("squared_log_error")
+    margin, x = np.abs(margin), np.random.default_rng(1).normal(size=(ROWS, 2))
+    rows = xgboost.DMatrix(x, y, weight=WEIGHT, base_margin=margin)
+    booster = xgboost.train({"objective": "reg:squaredlogerror", "eta": 1, "max_depth": 2, "nthread": 1}, rows, 1)
+    leaf = booster.predict(rows, pred_leaf=True).astype(int).ravel()
+    grad, hess = (np.bincount(leaf, WEIGHT * part)[leaf] for part in formula(np.float64(margin), np.float64(y)))
+    assert len(set(leaf)) > 1
+    assert_close(booster.predict(rows), margin - grad / (hess + 1))
+
+
 def test_confident_binary_gradients_keep_their_digits():
     margin, y = np.float32([15, -15, 30]), np.array([1, 0, 1])
     result = gradients(case("binary")[0], margin, make_data(y))
@@ -172,6 +191,7 @@ def test_starts(name):
         "quantile": lambda: quantile(y, WEIGHT, LEVEL),
         "expectile": lambda: expectile(np.float64(y), LEVEL, weights=WEIGHT),
         "mape": lambda: quantile(y, WEIGHT / np.maximum(1, abs(y)), 0.5),
+        "squared_log_error": lambda: np.expm1(np.average(np.log1p(np.float64(y)), weights=WEIGHT)),
         "binary": lambda: logit(mean) / SLOPE,
         "cross_entropy": lambda: logit(mean),
         "multiclass": lambda: np.log(np.bincount(y.astype(int), WEIGHT) / WEIGHT.sum(dtype=np.float64)),
@@ -206,6 +226,7 @@ def test_constant_labels_give_a_finite_start(name, label):
     [
         ("poisson", [0, 2.5], [-1e-3]),
         ("tweedie", [0, 2.5], [-1]),
+        ("squared_log_error", [-0.9, 2.5], [-1]),
         ("gamma", [1e-20, 3], [0, -1]),
         ("binary", [0, 1], [-1, 0.5, 2]),
         ("cross_entropy", [0, 0.5, 1], [-0.1, 1.1]),
@@ -219,7 +240,7 @@ def test_label_rules(name, good, bad):
         with pytest.raises(ValueError, match=f"objective='{name}', but row {len(good)} is"):
             check_labels(task, data)
         check_labels(task, data.replace(weight=[1] * len(good) + [0]))
-        np.testing.assert_array_equal(task.good_labels(jnp.float32(data.y)), [True] * len(good) + [False])
+        np.testing.assert_array_equal(task.labels.holds(jnp.float32(data.y)), [True] * len(good) + [False])
 
 
 @pytest.mark.parametrize(("name", "shape"), [("regression", (4, 2, 2)), ("quantile", (4, 2)), ("multiclass", (4, 3))])

@@ -70,6 +70,22 @@ def reference(config, margin, y, group, weight):
     return result
 
 
+@pytest.mark.parametrize("norm", [True, False])
+def test_the_pairwise_loss_gives_xgboosts_leaves(norm):
+    xgboost = pytest.importorskip("xgboost")
+    rng, group = np.random.default_rng(0), np.repeat(np.arange(len(SIZES)), SIZES)
+    margin, y = np.float32(rng.normal(size=len(group))), rng.integers(0, 90, len(group)) / 2
+    rows = xgboost.DMatrix(rng.normal(size=(len(y), 2)), y, qid=group, base_margin=margin)
+    params = {"objective": "rank:pairwise", "eta": 1, "min_child_weight": 0, "nthread": 1}
+    params |= {"lambdarank_normalization": norm, "lambdarank_score_normalization": norm}
+    booster = xgboost.train(params | {"lambdarank_num_pair_per_sample": 30}, rows, 1)
+    leaf = booster.predict(rows, pred_leaf=True).astype(int).ravel()
+    pair = gradients(hb.Config(objective="pairwise", lambdarank_norm=norm), margin, make_data(y, group))
+    grad, hess = (np.bincount(leaf, part)[leaf] for part in np.float64(pair))
+    assert len(set(leaf)) > 10
+    np.testing.assert_allclose(booster.predict(rows), margin - grad / (hess + 1), atol=1e-5)  # Both sum in float32.
+
+
 def assert_matches(config, margin, y, group, weight, tolerance=2e-5):
     """The discounts of ranks 30 and 31 differ by a hundredth, so their float32 difference is good to about 1e-5."""
     grad, hess = np.asarray(gradients(config, margin, make_data(y, group, weight)))

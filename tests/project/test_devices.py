@@ -33,6 +33,11 @@ def test_models_scores_and_predictions(name):
     assert np.median(on_both(run)[0].trees.num_leaves) > 5
 
 
+@pytest.mark.parametrize("name", runs.METRICS)
+def test_other_metrics(name):
+    on_both(lambda: runs.scored(name, *runs.datasets(name)))
+
+
 @pytest.mark.parametrize(
     "settings",
     [{"max_leaves": 255}, {"growth": "depthwise", "max_depth": 10, "precision": "exact"}, {"max_leaves": 1500}],

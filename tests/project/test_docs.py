@@ -16,7 +16,7 @@ EXAMPLES = {
     for page in sorted(DOCS.glob("*.md"))
     if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
 }
-SLOW = ("sweeps", "many-devices", "between-rounds")
+SLOW = ("sweeps", "many-devices", "between-rounds", "survival")
 """Each compiles several loops, whose calls have quick tests and run examples of their own."""
 
 

@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import inspect
 import itertools
+import pickle
 import typing
 
 import jax
@@ -240,3 +241,10 @@ def test_every_field_is_described(kind):
 
 def test_the_type_of_backend_lists_the_backends():
     assert typing.get_args(typing.get_type_hints(Config)["backend"]) == BACKENDS
+
+
+def test_a_pickled_stack_that_lacks_a_newer_field_gets_it_for_each_member():
+    old = grid(Hyper(), learning_rate=[0.1, 0.2])
+    del vars(old)["aft_loss_distribution_scale"]
+    scales = jax.vmap(lambda hyper: on_device(hyper)[0].aft_loss_distribution_scale)(pickle.loads(pickle.dumps(old)))
+    np.testing.assert_array_equal(scales, [1, 1])

@@ -73,8 +73,26 @@ RUNS = {
     ),
     "normal": Run(config("normal")),
     "lognormal-vector": Run(config("lognormal", vector_leaves=True, **DEPTHWISE)),
+    "squared-log": Run(config("squared_log_error")),
+    "pairwise": Run(config("pairwise"), SAMPLED.replace(min_child_samples=5)),
+    "cox": Run(config("cox")),
+    **{
+        f"aft-{noise}": Run(
+            config("aft", aft_loss_distribution=noise), SAMPLED.replace(aft_loss_distribution_scale=0.8)
+        )
+        for noise in ("normal", "logistic", "extreme")
+    },
     "own-loss": Run(config(hb.Objective(pseudo_huber, min_hessian=0.1)), SAMPLED.replace(loss_params=1.5)),
 }
+METRICS = {
+    "binary": ["average_precision"],
+    "regression": ["r2"],
+    "poisson": ["poisson-nloglik", "tweedie-nloglik@1.3", "rmsle"],
+    "pairwise": ["map@5"],
+    "cox": ["concordance"],
+    "aft-normal": ["concordance"],
+}
+"""Metrics that are no run's default, by a run that they suit."""
 SPINE = [
     f"{name}{growth}" for name in ("regression", "binary", "multiclass", "poisson") for growth in ("", "-depthwise")
 ]
@@ -90,11 +108,21 @@ def table(rows, seed):
     return x, score
 
 
+def survival_labels(objective, score):
+    """Times with many ties. Of five rows one is censored; for "aft", one more has only an upper bound, and one both."""
+    time, kind = np.ceil(10 * np.exp(score / 2)), np.arange(len(score)) % 5
+    if objective == "cox":
+        return np.stack([time, kind > 0], 1)
+    return time[:, None] * np.array([[0.7, np.inf], [0, 1.5], [0.8, 1.3], [1, 1], [1, 1]])[kind]
+
+
 def labels(run, score):
-    objective = run.config.objective
+    objective = "lambdarank" if run.config.objective == "pairwise" else run.config.objective
+    if objective in ("cox", "aft"):
+        return survival_labels(objective, score)
     if objective in ("binary", "multiclass", "lambdarank"):
         return np.digitize(score, {"binary": [0], "multiclass": [-0.7, 0.7], "lambdarank": [0, 1, 2]}[objective])
-    if objective in ("poisson", "tweedie"):
+    if objective in ("poisson", "tweedie", "squared_log_error"):
         return np.floor(np.exp(score / 2))
     if objective in ("gamma", "lognormal"):
         return np.exp(score / 2)
@@ -111,7 +139,7 @@ def arrays(name, rows=ROWS, seed=0):
         columns["weight"] = rng.uniform(0.5, 2, rows) * (rng.random(rows) > 0.05)
     if run.config.objective == "poisson":
         columns["offset"] = rng.normal(size=rows) / 5
-    if run.config.objective == "lambdarank":
+    if run.config.objective in ("lambdarank", "pairwise"):
         columns["group"] = rng.integers(0, rows // 20, rows)
     return x, labels(run, score), columns
 
@@ -143,6 +171,11 @@ def train(name):
     state, history = hb.train(start(name, data), data, RUNS[name].hyper, ROUNDS, valid={"valid": valid})
     hb.check(state)
     return state, history["valid"]
+
+
+def scored(name, data, valid):
+    """The history of a few rounds under the run's `METRICS`."""
+    return hb.train(start(name, data), data, RUNS[name].hyper, 5, valid={"valid": valid}, metrics=METRICS[name])[1]
 
 
 fitted, trained = functools.cache(fit), functools.cache(train)

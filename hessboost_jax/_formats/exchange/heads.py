@@ -18,7 +18,7 @@ _LINKS = {name: definition.link for name, definition in DEFINITIONS.items()} | {
 _LIGHTGBM = dict.fromkeys(("custom", "fair"), "custom") | {
     theirs: ours for ours, definition in DEFINITIONS.items() for theirs in definition.lightgbm.file_names
 }
-_XGBOOST = dict.fromkeys(("binary:logitraw", "reg:squaredlogerror", "survival:cox", "survival:aft"), "custom") | {
+_XGBOOST = {"binary:logitraw": "custom"} | {
     theirs: ours for ours, definition in DEFINITIONS.items() for theirs in definition.xgboost.file_names
 }
 _STAND_INS = {"identity": "regression", "exp": "poisson", "sigmoid": "binary", "softmax": "multiclass"}
@@ -76,8 +76,6 @@ def from_xgboost(name: str, outputs: int, quantiles: Sequence[float], version: t
         outputs == 1 or head.objective == "custom" or not DEFINITIONS[head.objective].xgboost.links_levels,
         f"with several levels, {name} has a link that this library lacks; train a model for each level",
     )
-    if name.startswith("survival:"):
-        return dataclasses.replace(head, link="exp")
     if head.objective == "quantile" and outputs > 1 and version >= (3, 4):
         return dataclasses.replace(head, link="sorted")
     return head
@@ -109,8 +107,14 @@ def _parameter(head: OutputSpec, hyper: Hyper | None) -> float | None:
 
 def warn_of_unknown_loss(head: OutputSpec, hyper: Hyper | None, library: str) -> None:
     """Warns the exporter's caller if the file lacks a parameter that defines the loss."""
-    if hyper is None and head.objective in DEFINITIONS and DEFINITIONS[head.objective].warns_without_parameter:
-        name = DEFINITIONS[head.objective].parameter
+    definition = DEFINITIONS.get(head.objective)
+    if (
+        hyper is None
+        and definition
+        and definition.warns_without_parameter
+        and getattr(definition, library.lower()).file_names
+    ):
+        name = definition.parameter
         warnings.warn(
             f"A model does not keep {name}, so the file lacks it. Predictions are right, but {library} will take its "
             f"own default to score or train the model. Pass the Hyper that trained it, or hyper=Hyper({name}=...).",
@@ -154,6 +158,8 @@ def to_xgboost(head: OutputSpec, hyper: Hyper | None) -> dict[str, object]:
     known = dict(peer.entries)
     if DEFINITIONS[ours].has_quantiles:
         known[peer.parameter] = str(list(head.quantiles))
+    if ours == "aft":
+        known["aft_loss_distribution"] = head.distribution
     if head.link == "softmax":
         known["num_class"] = str(head.outputs)
     if (value := _parameter(head, hyper)) is not None and ours == head.objective:

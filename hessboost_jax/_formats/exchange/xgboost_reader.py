@@ -1,5 +1,6 @@
 """Importing an XGBoost model."""
 
+import dataclasses
 import warnings
 from typing import Any
 
@@ -14,6 +15,7 @@ from hessboost_jax._model.model import Model
 from hessboost_jax._model.validate import MAX_TREE_LEAVES
 from hessboost_jax._numerics import keys
 from hessboost_jax._objectives.links import OutputSpec
+from hessboost_jax._objectives.noise import NOISES
 from hessboost_jax._typing import PathLike
 
 _NEWEST_MAJOR = 3
@@ -113,7 +115,12 @@ def _head(objective: Section, outputs: int, version: tuple[int, ...]) -> OutputS
         # Through text, so that the float32 nearest to 0.1 becomes 0.1.
         quantiles = [float(str(level)) for level in _numbers(objective.section(section), key)]
     quantiles = quantiles if all(0 < level < 1 for level in quantiles) else []
-    return heads.from_xgboost(objective.text("name"), outputs, quantiles, version)
+    head = heads.from_xgboost(objective.text("name"), outputs, quantiles, version)
+    if head.objective != "aft" or "aft_loss_param" not in objective:
+        return head
+    distribution = objective.section("aft_loss_param").get("aft_loss_distribution", head.distribution)
+    require(distribution in tuple(NOISES), f"its aft_loss_distribution is {brief(distribution)}, which is not known")
+    return dataclasses.replace(head, distribution=distribution)
 
 
 def _base(settings: Section, objective: str, head: OutputSpec, version: tuple[int, ...]) -> np.ndarray:
