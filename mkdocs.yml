@@ -9,6 +9,7 @@ nav:
       - frames.md
       - objectives.md
       - uncertainty.md
+      - survival.md
       - settings.md
       - checkpoints.md
   - Research:
