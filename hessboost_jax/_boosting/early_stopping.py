@@ -11,7 +11,7 @@ from hessboost_jax._boosting import checksums
 from hessboost_jax._boosting.start import MAX_ROUNDS
 from hessboost_jax._boosting.state import UNWATCHED, Best, State
 from hessboost_jax._boosting.status import Fault, flag
-from hessboost_jax._boosting.step import record_status
+from hessboost_jax._boosting.step import record_status, track_model
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._model import traversal
 from hessboost_jax._model.model import map_rounds
@@ -29,6 +29,15 @@ def check_patience(patience: Any) -> Any:
     if patience.ndim or not jnp.issubdtype(patience.dtype, jnp.integer):
         raise TypeError(f"patience must be an integer scalar; got {patience.dtype}{list(patience.shape)}.")
     return patience
+
+
+def check_min_delta(min_delta: Any, patience: Any) -> float:
+    """`min_delta` as a float."""
+    if (value := checks.real("min_delta", min_delta)) < 0:
+        raise ValueError(f"min_delta must be at least 0; got {min_delta}.")
+    if value and patience is None:
+        raise ValueError("min_delta counts only in early stopping, so it needs patience.")
+    return value
 
 
 def watched_set(data: Dataset, sets: tuple[Dataset, ...]) -> Array | int:
@@ -64,12 +73,19 @@ def begin(state: State) -> State:
     return state.replace(best=select(state.best.rounds == UNWATCHED, fresh, state.best))
 
 
-def update_best(state: State, best: Best, loss: Array, patience: Array) -> State:
-    """`state` after a round with this loss, which is NaN if none was added. Of equal rounds the first is the best."""
-    best = select(loss < best.score, Best(rounds=state.round, score=loss, sums=state.sums), best)
+def update_best(state: State, best: Best, loss: Array, patience: Array, min_delta: Array | float) -> State:
+    """`state` after a round with this loss, or NaN if none was added. The best must be beaten by over `min_delta`."""
+    best = select(loss < best.score - min_delta, Best(rounds=state.round, score=loss, sums=state.sums), best)
     ran_out, unscored = state.round - best.rounds >= patience, best.score == np.inf
     state = record_status(state, flag(Fault.NO_SCORE, ran_out & unscored))
     return state.replace(best=best, stopped=state.stopped | (ran_out & ~unscored))
+
+
+@program()
+def after_round(before: State, state: State, loss: Array, patience: Array, min_delta: Array) -> State:
+    """Early stopping outside the loop: `state` is one round on from `before`, made without `patience`."""
+    end = update_best(state, begin(before).best, loss, patience, min_delta)
+    return track_model(state, restore_best(end, end.stopped))
 
 
 def restore_best(state: State, wanted: Array) -> State:

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from hessboost_jax._boosting import early_stopping, schedules, validation
 from hessboost_jax._boosting.data_parallel import Role, SumsOf, per_shard, placed
-from hessboost_jax._boosting.early_stopping import check_patience
+from hessboost_jax._boosting.early_stopping import check_min_delta, check_patience
 from hessboost_jax._boosting.schedules import Schedules
 from hessboost_jax._boosting.start import MAX_ROUNDS
 from hessboost_jax._boosting.state import State
@@ -25,7 +25,7 @@ from hessboost_jax._boosting.step import (
 )
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._numerics.pytrees import is_traced
-from hessboost_jax._objectives.metrics import Metric, normalise_metrics, resolve_metrics
+from hessboost_jax._objectives.metrics import Metric, normalise_metrics
 from hessboost_jax._programs.program import LARGE, program
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.hyper import Hyper
@@ -59,6 +59,7 @@ def train(
     valid: Mapping[str, Dataset] | None = None,
     metrics: OneMetric | Sequence[OneMetric] | None = None,
     patience: int | np.integer | np.ndarray | Array | None = None,
+    min_delta: float = 0.0,
     schedule: Schedules | None = None,
 ) -> tuple[State, dict[str, dict[str, Array]]]:
     """Adds `num_rounds` rounds in one compiled loop. Several calls give what one longer call gives.
@@ -73,6 +74,7 @@ def train(
         patience: Stop once the first metric has not improved for this many rounds, on the first set that is not the
             training set, if there is one. The model and the margin then go back to the best round, and
             `state.stopped` is set. It may be traced.
+        min_delta: A round improves only if it beats the best one's score by more than this.
         schedule: `{field of Hyper: function of the round}`, such as optax's schedules; or one function, for the
             learning rate. Rounds are counted from the start of the model.
 
@@ -97,6 +99,7 @@ def train(
                 "trees so far."
             )
         metrics, patience = normalise_metrics(metrics), check_patience(patience)
+        min_delta = check_min_delta(min_delta, patience)
         sets = validation.check_valid(validation.Start.of(state), data, valid, metrics, patience)
         tables = schedules.tabulate(schedules.check_schedule(schedule), state.round, max(num_rounds, 1))
     processes.agree(
@@ -106,10 +109,12 @@ def train(
         valid=[(name, rows.num_rows) for name, rows in sets.items()],
         metrics=metrics,
         patience=patience,
+        min_delta=min_delta,
         schedule=tables,
     )
     state = placed(state, data)
-    end = run(state, data, hyper, tuple(sets.values()), None, tables, patience, None, num_rounds, metrics)
+    rows = tuple(sets.values())
+    end = run(state, data, hyper, rows, None, tables, patience, None, num_rounds, metrics, None, min_delta)
     return end.state, dict(zip(sets, end.scores, strict=True))
 
 
@@ -144,6 +149,7 @@ def run(
     turns: int,
     metrics: Any,
     watched: Array | int | None = None,
+    min_delta: Array | float = 0.0,
 ) -> Progress:
     """`turns` boosting iterations, or only `limit` of them. `limit` is traced, so a new one compiles nothing.
 
@@ -155,7 +161,7 @@ def run(
     stacks = validation.Stacks(sets)
     for faults in stacks.map(functools.partial(validation.set_faults, state, data)):
         state = record_status(state, faults)
-    scorers = [resolve_metrics(metrics, objective, state.config, rows) for rows in sets]
+    scorers = [validation.scorers_for(metrics, objective, state.config, rows) for rows in sets]
     if patience is not None:
         state = early_stopping.begin(state)
         watched = early_stopping.watched_set(data, sets) if watched is None else watched
@@ -183,7 +189,7 @@ def run(
             for place, (_, values) in enumerate(results):
                 signed = -values[0] if scorers[place][0].higher_is_better else values[0]
                 loss = jnp.where(watched == place, signed, loss)
-            state = early_stopping.update_best(state, before.best, loss, patience)
+            state = early_stopping.update_best(state, before.best, loss, patience, min_delta)
         return Progress(state, sums, scores, jnp.maximum(progress.coarseness, jnp.where(added, info.coarseness, 0)))
 
     def continues(carry: tuple[Array, Progress]) -> Array:

@@ -22,8 +22,8 @@ from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._model import traversal
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives.links import OutputSpec
-from hessboost_jax._objectives.metrics import resolve_metrics
-from hessboost_jax._objectives.resolved import check_offset, with_offset
+from hessboost_jax._objectives.metrics import Scorer, resolve_metrics
+from hessboost_jax._objectives.resolved import ResolvedObjective, check_offset, with_offset
 from hessboost_jax._programs.program import program
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper, on_device
@@ -99,7 +99,12 @@ def _check_set(start: Start, data: Dataset, rows: Dataset, metrics: Any) -> None
     if rows.margin is None and start.needs_margin:
         raise ValueError(f"{MESSAGES[Fault.NO_MARGIN]}.")
     check_offset(start.head, rows)
-    resolve_metrics(metrics, objective_for(start.config, start.head, rows), start.config, rows)
+    scorers_for(metrics, objective_for(start.config, start.head, rows), start.config, rows)
+
+
+def scorers_for(metrics: Any, objective: ResolvedObjective, config: Config, rows: Dataset) -> tuple[Scorer, ...]:
+    """`resolve_metrics`, or none for `()`, which `fit` gives if it computes all its metrics on the host."""
+    return () if metrics == () else resolve_metrics(metrics, objective, config, rows)
 
 
 def set_faults(state: State, data: Dataset, rows: Dataset) -> Array:
@@ -128,12 +133,21 @@ def updated_sums(state: State, rows: Dataset, sums: Array, added: Array) -> Arra
 
 def scores_of(state: State, rows: Dataset, sums: Array, hyper: Hyper, metrics: Any) -> list[Array]:
     """The metrics of a set whose running sums are `sums`."""
-    objective, hyper = objective_of(state, rows), on_device(hyper)[0]
-    margin = with_offset(
-        objective.head, objective.head.by_row(traversal.finish_sums(state.model, sums, state.round)), rows
-    )
-    scorers = resolve_metrics(metrics, objective, state.config, rows)
+    margin, hyper = _margin(state, rows, sums), on_device(hyper)[0]
+    scorers = scorers_for(metrics, objective_of(state, rows), state.config, rows)
     return [scorer.score(margin, rows, hyper) for scorer in scorers]
+
+
+@program()
+def predictions_of(state: State, rows: Dataset, sums: Array) -> tuple[Array, Any]:
+    """The margins and the predictions of a set whose running sums are `sums`. Both include the offset."""
+    margin = _margin(state, rows, sums)
+    return margin, objective_of(state, rows).head.apply_link(margin)
+
+
+def _margin(state: State, rows: Dataset, sums: Array) -> Array:
+    head = objective_of(state, rows).head
+    return with_offset(head, head.by_row(traversal.finish_sums(state.model, sums, state.round)), rows)
 
 
 class Stacks:

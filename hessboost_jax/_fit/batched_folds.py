@@ -59,7 +59,7 @@ class _Carry(NamedTuple):
     outcome: Outcome
 
 
-@program(static=(8, 9, 10, 11), most=LARGE)
+@program(static=(9, 10, 11, 12), most=LARGE)
 def run_batch(
     seed: np.uint32,
     config: Config,
@@ -69,6 +69,7 @@ def run_batch(
     enabled: Any,
     tables: dict[str, Any],
     patience: Array | int,
+    min_delta: Array | float,
     folds: int,
     num_rounds: int,
     metrics: Any,
@@ -105,7 +106,8 @@ def run_batch(
         loss = -mean if scorers[0].higher_is_better else mean
         # Out-of-fold sums: each row's from the one run that did not train on it.
         held_out = jnp.take_along_axis(sums, fold[None, None], 0, mode="promise_in_bounds")[0]
-        best = select(loss < old.loss, (loss, iteration + 1, held_out), (old.loss, old.rounds, old.predictions))
+        improved = loss < old.loss - min_delta
+        best = select(improved, (loss, iteration + 1, held_out), (old.loss, old.rounds, old.predictions))
         curves = set_on_last_axis(old.curves, scores, iteration)
         return Outcome(*best, curves, status, jnp.maximum(old.coarseness, coarseness.max()))
 

@@ -57,6 +57,7 @@ def cross_validate(
     seed: int = 0,
     metrics: Metrics | None = None,
     patience: int | None = None,
+    min_delta: float = 0.0,
     schedule: Schedules | None = None,
     batch_size: int | None = None,
 ) -> CrossValidation:
@@ -110,6 +111,7 @@ def cross_validate(
         seed=seed,
         metrics=metrics,
         patience=patience,
+        min_delta=min_delta,
         schedule=schedule,
         members=members,
     )
@@ -130,7 +132,7 @@ def cross_validate(
         batch = jax.tree.map(operator.itemgetter(np.minimum(numbers, len(members) - 1)), run.hyper)
         enabled, in_turn = numbers < len(members), runs < count
         part = jax.device_get(
-            run_batch(*shared, batch, enabled, tables, patience, count, num_rounds, run.metrics, in_turn)
+            run_batch(*shared, batch, enabled, tables, patience, run.min_delta, count, num_rounds, run.metrics, in_turn)
         )
         parts.append(part._replace(predictions=jax.tree.map(lambda each: each[:, : data.num_rows], part.predictions)))
     outcome = jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(members)], *parts)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, TypedDict, Unpack, overload
 
 from hessboost_jax._data.bins import SAMPLE_SIZE
+from hessboost_jax._fit.callbacks import Callbacks
 from hessboost_jax._fit.checkpoint import Checkpoint
 from hessboost_jax._fit.host_loop import start_compiling, train_in_chunks
 from hessboost_jax._fit.prepare import prepare
@@ -31,6 +32,9 @@ class FitOptions(TypedDict, total=False):
     valid: ValidSets | None
     metrics: Metrics | None
     patience: int | None
+    min_delta: float
+    callbacks: Callbacks | None
+    base_score: float | Sequence[float] | None
     schedule: Schedules | None
     model: Model | None
     checkpoint: PathLike | Checkpoint | None
@@ -85,6 +89,9 @@ def fit(
     valid: ValidSets | None = None,
     metrics: Metrics | None = None,
     patience: int | None = None,
+    min_delta: float = 0.0,
+    callbacks: Callbacks | None = None,
+    base_score: float | Sequence[float] | None = None,
     schedule: Schedules | None = None,
     model: Model | None = None,
     checkpoint: PathLike | Checkpoint | None = None,
@@ -111,9 +118,15 @@ def fit(
         valid: `(X, y)`, a list of such pairs, or a dict of them by name. A third item gives a set's other per-row
             arrays, as in `(X, y, {"group": ids})`. One set is named "valid", and a list's are "valid_0", "valid_1"
             and so on.
-        metrics: As in `train`, like `schedule`.
+        metrics: As in `train`, like `schedule` and `min_delta`. A function that JAX cannot trace, such as one of
+            scikit-learn's, is given NumPy arrays on the host after each round.
         patience: Early stopping, as in `train`. The model of the best round is returned, even if patience did not run
             out.
+        callbacks: Functions of a `Round`, called on the host for each round in turn. One that returns True stops the
+            run after that round. An exception that one raises gets the attributes `model` and `history`, as
+            `Interrupted` has them.
+        base_score: The prediction before the first tree, as in XGBoost, in place of the best constant: a number, or one
+            for each output. With the softmax or your own link it is the margin. A warm start keeps its model's.
         model: A model to continue training (a warm start).
         checkpoint: A folder, or a `Checkpoint`. The run is saved there as it goes, and the same call resumes it.
         progress: Whether to show a progress bar. By default a long run shows one in a terminal or a notebook.
@@ -151,6 +164,9 @@ def fit(
         valid=valid,
         metrics=metrics,
         patience=patience,
+        min_delta=min_delta,
+        callbacks=callbacks,
+        base_score=base_score,
         schedule=schedule,
         model=model,
         checkpoint=checkpoint,

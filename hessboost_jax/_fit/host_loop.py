@@ -1,7 +1,7 @@
-"""The host's loop: compiled calls of a few rounds each, with the bar, checkpoints and Ctrl-C between them."""
+"""The host's loop: compiled calls of a few rounds each, with callbacks, the bar, checkpoints and Ctrl-C between."""
 
 import contextlib
-import time
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,26 +9,29 @@ import jax
 import numpy as np
 from jax import Array
 
-from hessboost_jax._boosting import early_stopping, loop, schedules, validation
+from hessboost_jax._boosting import early_stopping, loop, validation
 from hessboost_jax._boosting.start import cold_start, warm_start
-from hessboost_jax._boosting.state import State, check
+from hessboost_jax._boosting.state import State, with_model_checksum
 from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._fit.callbacks import Round, asks_to_stop
+from hessboost_jax._fit.chunks import Chunk, chunks, is_over, loop_arguments
 from hessboost_jax._fit.diagnostics import warn_if_coarse
 from hessboost_jax._fit.interrupt import Interrupted, Listener
 from hessboost_jax._fit.padding import unpad
 from hessboost_jax._fit.progress import Bar
 from hessboost_jax._fit.resume import CheckpointPolicy, Position
 from hessboost_jax._fit.run import History, Run
+from hessboost_jax._model import traversal
 from hessboost_jax._model.merge import Lookup, look_up
 from hessboost_jax._model.model import Model
-from hessboost_jax._numerics import hashing
+from hessboost_jax._numerics import floats, hashing
 from hessboost_jax._programs.program import program
 from hessboost_jax._settings.config import Config
 
-_CHUNK = 64
-"""The most rounds in one compiled call."""
 _CHUNK_SECONDS = 0.5
 """Calls are kept about this short, so that Ctrl-C is heard."""
+_CALLBACK_SECONDS = 0.1
+"""And so short with callbacks, as the rounds that follow a stop in its call are wasted."""
 
 
 def start_compiling(run: Run) -> None:
@@ -38,11 +41,11 @@ def start_compiling(run: Run) -> None:
         return
     state = _first_state.start(*_start_arguments(run))
     sums = tuple(validation.sums_of.start(state, rows) for rows in run.valid.values())
-    loop.run.start(*_loop_arguments(run, state, sums, run.first_round, 1, None if run.patience is None else 0))
+    loop.run.start(*loop_arguments(run, state, sums, run.first_round, 1, 0))
 
 
 def _start_arguments(run: Run) -> tuple[Any, ...]:
-    return np.uint32(run.seed), run.config, run.data, run.max_rounds, run.model, run.lookup, run.margin
+    return np.uint32(run.seed), run.config, run.data, run.max_rounds, run.model, run.lookup, run.margin, run.start
 
 
 @program(static=(3,))
@@ -54,18 +57,22 @@ def _first_state(
     model: Model | None,
     lookup: Lookup | None,
     margin: Array | None,
+    start: Array | None,
 ) -> State:
     """The state of `init`, in one form for cold and warm starts, so that they share the loop."""
     seed = hashing.seed_from_key(jax.random.key(seed))
     if model is None or lookup is None:
         lookup = look_up(data.bins.edges, data.bins.levels, data.bins.levels)
-        return cold_start(seed, config, data, max_rounds).replace(lookup=lookup)
+        state = cold_start(seed, config, data, max_rounds).replace(lookup=lookup)
+        return state if start is None else _starting_from(state, start)
     return warm_start(seed, config, data, max_rounds, model, lookup, margin).replace(began_from=None)
 
 
-def _loop_arguments(run: Run, state: State, sums: Any, first: int, size: int, watched: int | None) -> tuple[Any, ...]:
-    tables, sets = schedules.tabulate(run.schedule, np.int32(first), _CHUNK), tuple(run.valid.values())
-    return state, run.data, run.hyper, sets, sums, tables, run.patience, size, _CHUNK, run.metrics, watched
+def _starting_from(state: State, margin: Array) -> State:
+    """A state without trees, with another starting margin."""
+    model = state.model.replace(base=floats.to_bits(floats.flush(margin)))
+    sums = traversal.start_sums(model, state.sums.shape[1])
+    return with_model_checksum(state.replace(model=model, sums=sums, origin=None if state.origin is None else sums))
 
 
 def train_in_chunks(run: Run) -> tuple[Model, History]:
@@ -77,15 +84,16 @@ def train_in_chunks(run: Run) -> tuple[Model, History]:
     if run.checkpoint is not None:
         policy = CheckpointPolicy(run.checkpoint, run, fresh)
         position = policy.resume(position, run.num_rounds)
-    watched = None if run.patience is None else _watched_set(run, position)
+    watched = _watched_set(run, position) if run.patience is not None or (run.callbacks and run.valid) else 0
     # A saved run that is over needs no compiled loop. A run of no rounds does, to check its data and name its metrics.
-    if position.done == 0 or not _is_over(run, position):
-        position = _follow(run, position, _chunks(run, position, watched, policy), policy)
+    if position.done == 0 or not is_over(run, position):
+        aim = _CALLBACK_SECONDS if run.callbacks else _CHUNK_SECONDS
+        position = _follow(run, position, chunks(run, position, watched, policy, aim), watched, policy)
 
     state, done, history, coarseness = position
     warn_if_coarse(coarseness)
     if run.patience is not None and run.num_rounds and float(state.best.score) == np.inf:
-        name = list(run.valid)[watched or 0]
+        name = list(run.valid)[watched]
         raise ValueError(f"The first metric on valid[{name!r}] was never finite, so no round is the best.")
     rest = np.full(run.num_rounds - done, np.nan, np.float32)
     history = {name: {key: np.append(curve, rest) for key, curve in each.items()} for name, each in history.items()}
@@ -110,54 +118,66 @@ def _watched_set(run: Run, position: Position) -> int:
     return watched
 
 
-def _is_over(run: Run, position: Position) -> bool:
-    return position.done == run.num_rounds or bool(position.state.stopped)
+def _rounds_of(run: Run, chunk: Chunk, watched: int) -> Iterator[tuple[int, Round]]:
+    """For the callbacks: each round of a call, and the rounds that were done with it."""
+    history = chunk.end.history
+
+    def model(done: int) -> Model:
+        return _model(run, chunk.at(done).state)
+
+    for done in range(chunk.start.done + 1, chunk.end.done + 1) if run.callbacks else ():
+        scores = {name: {key: float(curve[done - 1]) for key, curve in each.items()} for name, each in history.items()}
+        yield done, Round(run.first_round + done, scores, watched, functools.partial(model, done))
 
 
-def _chunks(run: Run, start: Position, watched: int | None, policy: CheckpointPolicy | None) -> Iterator[Position]:
-    """The position after each compiled call. Its number of rounds is traced, so timing can set it freely."""
-    (state, done, history, coarseness), rows, size = start, tuple(run.valid.values()), 1
-    sums = tuple(validation.sums_of(state, each) for each in rows)
-    while True:
-        size = min(size if policy is None else policy.limit(done, size), run.num_rounds - done)
-        before, began = int(state.round), time.perf_counter()
-        state, sums, scores, coarse = loop.run(*_loop_arguments(run, state, sums, before, size, watched))
-        check(state)
-        seconds = time.perf_counter() - began + 1e-6
-        # A stopped state has gone back to its best round, which is `patience` rounds before the last.
-        added = int(state.round) - before + (run.patience if run.patience and state.stopped else 0)
-        history = {
-            name: {key: np.append(old.get(key, np.empty(0, np.float32)), np.asarray(new[key])[:added]) for key in new}
-            for (name, old), new in zip(history.items(), scores, strict=True)
-        }
-        done, coarseness = done + added, max(coarseness, float(coarse))
-        yield (position := Position(state, done, history, coarseness))
-        if _is_over(run, position):
-            return
-        size = int(np.clip(size * _CHUNK_SECONDS / seconds, 1, _CHUNK))
-
-
-def _follow(run: Run, position: Position, positions: Iterator[Position], policy: CheckpointPolicy | None) -> Position:
-    """The last of `positions`. Each is whole, so wherever Ctrl-C falls, the one in hand can be given back."""
-    listener, bar = Listener(), Bar(run.progress, run.num_rounds)
+def _follow(
+    run: Run, position: Position, calls: Iterator[Chunk], watched: int, policy: CheckpointPolicy | None
+) -> Position:
+    """The last position. Each is whole, so wherever Ctrl-C or an exception falls, the one in hand can be given back."""
+    listener, bar, stop = Listener(), Bar(run.progress, run.num_rounds), False
     try:
         with listener, contextlib.closing(bar):
-            for position in positions:
+            for chunk in calls:
+                position = chunk.end
+                for done, finished in _rounds_of(run, chunk, watched):
+                    try:
+                        stop = asks_to_stop(run.callbacks, finished)
+                    except Exception:
+                        position = chunk.at(done)
+                        raise
+                    if stop:
+                        position = chunk.at(done)
+                        break
                 bar.show(position.done, position.history)
-                if policy is not None and (policy.is_due(position.done) or _is_over(run, position)):
+                if policy is not None and (stop or policy.is_due(position.done) or is_over(run, position)):
                     with listener.holding():
                         policy.save_or_warn(position)
                 listener.poll()
+                if stop:
+                    break
     except KeyboardInterrupt:
-        stop = Interrupted(
-            f"fit was stopped after {position.done} of {run.num_rounds} rounds. They are in this exception's model "
-            "attribute; at a prompt, that is sys.last_value.model."
-        )
-        stop.model, stop.history = _model(run, position.state), position.history
-        try:
-            if policy is not None and listener.presses < 2:
-                policy.save(position)
-        except (KeyboardInterrupt, Exception) as error:
-            stop.add_note(f"The last rounds could not be saved in a checkpoint: {error!r}")
-        raise stop from None
+        interrupted = Interrupted(f"{_whereabouts(run, position)}; at a prompt, that is sys.last_value.model.")
+        _hand_over(interrupted, run, position, policy if listener.presses < 2 else None)
+        raise interrupted from None
+    except Exception as error:
+        # The exception keeps its type, as Optuna knows a pruned trial by it.
+        if run.callbacks or run.host_metrics:
+            error.add_note(f"{_whereabouts(run, position)}.")
+            _hand_over(error, run, position, policy)
+        raise
     return position
+
+
+def _whereabouts(run: Run, position: Position) -> str:
+    rounds = f"{position.done} of {run.num_rounds} rounds"
+    return f"fit was stopped after {rounds}. They are in this exception's model attribute"
+
+
+def _hand_over(error: BaseException, run: Run, position: Position, policy: CheckpointPolicy | None) -> None:
+    """Puts the rounds so far in the exception that ends the run, and in a checkpoint."""
+    vars(error).update(model=_model(run, position.state), history=position.history)
+    try:
+        if policy is not None:
+            policy.save(position)
+    except (KeyboardInterrupt, Exception) as failure:
+        error.add_note(f"The last rounds could not be saved in a checkpoint: {failure!r}")

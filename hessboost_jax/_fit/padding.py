@@ -96,9 +96,9 @@ def _with_rows(snapshot: Snapshot, rows: int) -> Snapshot:
 
 
 def _may_pad_rows(run: Run) -> bool:
-    config, rows = run.config, bucket(run.data.num_rows)
+    config, rows, metrics = run.config, bucket(run.data.num_rows), run.compiled_metrics or ()
     # A user's own functions may read rows of weight 0, or hold arrays with an entry for each row.
-    if not isinstance(config.objective, str) or not all(isinstance(metric, str) for metric in run.metrics or ()):
+    if not isinstance(config.objective, str) or not all(isinstance(metric, str) for metric in metrics):
         return False
     overflows = config.precision == "packed" and rows * config.packed_levels >= 2**31
     return not overflows and all(2 * each.num_rows <= sums.MAX_ROWS for each in (run.data, *run.valid.values()))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hessboost_jax._boosting import schedules
-from hessboost_jax._boosting.loop import check_patience
+from hessboost_jax._boosting.early_stopping import check_min_delta, check_patience
 from hessboost_jax._boosting.modes import mode_of
 from hessboost_jax._boosting.start import MAX_ROUNDS, refuse_other_model, refuse_unsuited
 from hessboost_jax._boosting.status import refuse_conflicts
@@ -19,7 +19,9 @@ from hessboost_jax._data import row_arrays
 from hessboost_jax._data.bins import SAMPLE_SIZE, fit_bins
 from hessboost_jax._data.dataset import Dataset, unbinned, with_binned_rows
 from hessboost_jax._data.inputs import read_features, small_to_host
-from hessboost_jax._fit import diagnostics, padding, resume
+from hessboost_jax._fit import diagnostics, host_metrics, padding, resume
+from hessboost_jax._fit.base_score import starting_margin
+from hessboost_jax._fit.callbacks import Callbacks, check_callbacks
 from hessboost_jax._fit.checkpoint import Checkpoint, as_checkpoint
 from hessboost_jax._fit.progress import check_progress
 from hessboost_jax._fit.run import Labels, Metrics, Run, Schedules
@@ -27,7 +29,7 @@ from hessboost_jax._fit.valid_sets import HOST_CELLS, ValidSets, valid_sets, war
 from hessboost_jax._model.model import Model, rounds_on_host
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives.builtin import names_where
-from hessboost_jax._objectives.metrics import normalise_metrics
+from hessboost_jax._objectives.metrics import normalise_metrics, resolve_metrics
 from hessboost_jax._objectives.resolve import check_labels, resolve_objective, with_classes
 from hessboost_jax._objectives.resolved import check_offset
 from hessboost_jax._settings import checks
@@ -58,6 +60,9 @@ def prepare(
     valid: ValidSets | None = None,
     metrics: Metrics | None = None,
     patience: int | None = None,
+    min_delta: float = 0.0,
+    callbacks: Callbacks | None = None,
+    base_score: float | Sequence[float] | None = None,
     schedule: Schedules | None = None,
     model: Model | None = None,
     checkpoint: PathLike | Checkpoint | None = None,
@@ -83,6 +88,7 @@ def prepare(
         )
     num_rounds = checks.whole("num_rounds", num_rounds, 0, MAX_ROUNDS)
     metrics, patience = normalise_metrics(metrics), check_patience(patience)
+    min_delta, callbacks = check_min_delta(min_delta, patience), check_callbacks(callbacks)
     schedule = schedules.check_schedule(schedule)
     checkpoint, progress = as_checkpoint(checkpoint), check_progress(progress)
     refuse_conflicts(config, hyper)
@@ -108,12 +114,15 @@ def prepare(
         refuse_other_model(model, config, objective.head, first_round + num_rounds)
     refuse_unsuited(config, data)
     check_offset(objective.head, data)
+    start = None if base_score is None else starting_margin(base_score, objective.head)
     given = valid_sets(valid, bins, model)
     sets = {name: rows for name, (_, rows) in given.items()}
     if getattr(data.y, "ndim", None) == 1:
         sets = {name: _with_flat_labels(rows) for name, rows in sets.items()}
     if not members:
         check_valid(Start(config, objective.head, model is not None), data, sets, metrics, patience)
+    on_host = host_metrics.untraceable(metrics, objective, config, sets)
+    scorers = resolve_metrics(metrics, objective, config, next(iter(sets.values()))) if on_host else ()
 
     margin = warm_start_margin(model, x)
     diagnostics.warn_if_labels_blur(config, data, y)
@@ -128,7 +137,12 @@ def prepare(
         seed=seed,
         valid=sets,
         metrics=metrics,
+        host_metrics=on_host,
+        rising=frozenset(scorer.name for scorer in scorers if scorer.higher_is_better),
         patience=patience,
+        min_delta=min_delta,
+        callbacks=callbacks,
+        start=start if model is None else None,
         schedule=schedule,
         model=model,
         margin=margin,

@@ -54,7 +54,10 @@ def _record(padded: Run, fresh: State) -> identity.Record:
     run = padded.unpadded or padded
     began_from = None if run.model is None else hash_model(padding.unpad(fresh.model, padded, padded.max_rounds))
     fresh = fresh.replace(config=run.config, lookup=padded.lookup, began_from=began_from)
-    settings = {"metrics": run.metrics, "patience": run.patience, "schedule": sorted(run.schedule)}
+    settings: dict[str, Any] = {"metrics": run.metrics, "patience": run.patience, "schedule": sorted(run.schedule)}
+    # A record without these entries stands for their defaults.
+    settings |= {"min_delta": run.min_delta} if run.min_delta else {}
+    settings |= {} if run.start is None else {"base_score": run.start}
     of_state = identity.of_state(fresh, run.data, run.hyper)
     return of_state | identity.of_fit(run.valid, run.bin_settings | settings)
 

@@ -9,6 +9,7 @@ from jax import Array
 
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._data.schema import Schema
+from hessboost_jax._fit.callbacks import Callback
 from hessboost_jax._fit.checkpoint import Checkpoint
 from hessboost_jax._model.merge import Lookup
 from hessboost_jax._model.model import Model
@@ -37,6 +38,9 @@ class Run:
 
     Attributes:
         hyper: In cross-validation, the members' settings along a leading axis.
+        host_metrics: Those of `metrics` that JAX cannot trace.
+        rising: If there are such, the names of the others for which higher is better.
+        start: float32[outputs], the margin that `base_score` stands for.
         margin: For a warm start, the raw predictions of `model` for the training rows.
         bin_settings: The arguments of `fit_bins` that a checkpoint must match.
         lookup: In a padded warm start, the bins in the terms of `model`.
@@ -52,7 +56,12 @@ class Run:
     seed: int = 0
     valid: dict[str, Dataset] = dataclasses.field(default_factory=dict)
     metrics: tuple[str | Metric, ...] | None = None
+    host_metrics: tuple[Metric, ...] = ()
+    rising: frozenset[str] = frozenset()
     patience: int | None = None
+    min_delta: float = 0.0
+    callbacks: tuple[Callback, ...] = ()
+    start: np.ndarray | None = None
     schedule: dict[str, Schedule] = dataclasses.field(default_factory=dict)
     model: Model | None = None
     margin: Array | None = None
@@ -61,6 +70,11 @@ class Run:
     progress: bool | None = None
     bin_settings: dict[str, int] = dataclasses.field(default_factory=dict)
     unpadded: "Run | None" = None
+
+    @property
+    def compiled_metrics(self) -> tuple[str | Metric, ...] | None:
+        """Those that the compiled loop computes."""
+        return self.metrics and tuple(metric for metric in self.metrics if metric not in self.host_metrics)
 
     @property
     def first_round(self) -> int:
