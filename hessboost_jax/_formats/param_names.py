@@ -111,6 +111,8 @@ SETTINGS = {
     "metrics": Setting(values.metrics, "", "metric metrics metric_types", "eval_metric"),
     "eval_at": Setting(list_of(whole), lightgbm="eval_at ndcg_eval_at ndcg_at map_eval_at map_at"),
     "patience": Setting(limit, "early_stopping_rounds", "early_stopping_round early_stopping n_iter_no_change"),
+    "min_delta": Setting(number, lightgbm="early_stopping_min_delta"),
+    "base_score": Setting(values.levels, xgboost="base_score"),
     "first_metric_only": Setting(flag, lightgbm="first_metric_only"),
     "categorical": Setting(
         values.columns, lightgbm="categorical_feature cat_feature categorical_column cat_column categorical_features"
@@ -152,8 +154,10 @@ def _names(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-NO_EFFECT = _names(
-    "verbosity verbose silent n_jobs nthread nthreads num_thread num_threads device device_type gpu_id gpu_device_id "
+THREADS = _names("n_jobs nthread nthreads num_thread num_threads")
+UNBALANCED = _names("is_unbalance unbalance unbalanced_sets")
+NO_EFFECT = THREADS | _names(
+    "verbosity verbose silent device device_type gpu_id gpu_device_id "
     "gpu_device_id_list gpu_platform_id gpu_use_dp num_gpu fail_on_invalid_gpu_id predictor use_rmm deterministic "
     "force_col_wise force_row_wise histogram_pool_size hist_pool_size max_cached_hist_node is_enable_sparse is_sparse "
     "enable_sparse sparse sparse_threshold enable_bundle is_enable_bundle bundle feature_pre_filter two_round "
@@ -192,7 +196,7 @@ _UNSUPPORTED = (
     Unsupported("use_missing lambdarank_score_normalization", flag, (True,)),
     Unsupported(
         "path_smooth monotone_penalty monotone_splits_penalty ms_penalty mc_penalty cegb_penalty_split "
-        "early_stopping_min_delta lambdarank_position_bias_regularization",
+        "lambdarank_position_bias_regularization",
         number,
         (0,),
     ),
@@ -202,7 +206,7 @@ _UNSUPPORTED = (
         number,
         (1,),
     ),
-    Unsupported("is_unbalance unbalance unbalanced_sets", flag, (False,), "Set scale_pos_weight."),
+    Unsupported(" ".join(UNBALANCED), flag, (False,), "Set scale_pos_weight, or use HessboostClassifier."),
     Unsupported("num_parallel_tree", whole, (1,), "For a random forest, set boosting='rf'."),
     Unsupported("monotone_constraints_method monotone_constraining_method mc_method", word, ("basic",)),
     Unsupported("tree_method", word, ("auto", "hist", "gpu_hist")),
@@ -214,7 +218,6 @@ _UNSUPPORTED = (
     Unsupported("sample_type", word, ("uniform",)),
     Unsupported("normalize_type", word, ("tree",)),
     Unsupported("lambdarank_pair_method", word, ("topk",)),
-    Unsupported("base_score", advice="Set boost_from_average=False, and pass a margin to fit and predict as offset=."),
     Unsupported("class_weight", advice="Pass a weight for each row to fit as weight=."),
     Unsupported("input_model model_input model_in", advice="Pass a model to fit as model=."),
     Unsupported(
@@ -232,3 +235,5 @@ _UNSUPPORTED = (
     ),
 )
 UNSUPPORTED = {name: entry for entry in _UNSUPPORTED for name in entry.names.split()}
+KNOWN = frozenset({*KEYS, *NO_EFFECT, *OTHER_SEEDS, *UNSUPPORTED})
+"""Every training parameter of either library."""

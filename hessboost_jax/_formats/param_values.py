@@ -96,7 +96,7 @@ def column_sets(name: str, value: Any) -> tuple[tuple[int, ...], ...] | None:
 
 
 def levels(name: str, value: Any) -> Any:
-    """One quantile level, or several."""
+    """One number, such as a quantile's level, or several."""
     values = list_of(number)(name, value)
     return values[0] if values and len(values) == 1 else values
 
@@ -104,6 +104,6 @@ def levels(name: str, value: Any) -> Any:
 def metrics(name: str, value: Any) -> tuple[Any, ...] | None:
     """Metric names. The words for no metric give None."""
     if any(callable(item) for item in _items(name, value)):
-        raise TypeError(f"{name} holds a function written for another library; pass a JAX one to fit as metrics=.")
+        raise TypeError(f"{name} holds a function; pass it to fit as metrics=.")
     names = list_of(word)(name, value) or ()
     return tuple(each for each in names if each not in ("", "none", "null", "na", "custom")) or None

@@ -2,32 +2,37 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, Unpack
 
 import jax
 import numpy as np
-from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 
 from hessboost_jax._data import row_arrays
 from hessboost_jax._data.frames import is_frame
 from hessboost_jax._data.schema import numeric_array
+from hessboost_jax._fit.callbacks import Callbacks
 from hessboost_jax._fit.host_loop import start_compiling, train_in_chunks
 from hessboost_jax._fit.prepare import prepare
 from hessboost_jax._fit.run import History, Metrics
-from hessboost_jax._formats import param_names
+from hessboost_jax._formats.param_names import LIGHTGBM
+from hessboost_jax._formats.shap_trees import to_shap
 from hessboost_jax._model.importance import feature_importance
 from hessboost_jax._model.model import Model
-from hessboost_jax._model.predict import predict
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.objective import Objective
 from hessboost_jax._typing import ArrayLike, Features
+from hessboost_jax.sklearn import _translation as translation
+from hessboost_jax.sklearn._columns import Columns
 from hessboost_jax.sklearn._evaluation import EvalPair, EvalSet, PerSet, evaluation_sets
-from hessboost_jax.sklearn._parameters import IMPORTANCE_KINDS, Parameters, settings
+from hessboost_jax.sklearn._parameters import Parameters
+from hessboost_jax.sklearn._ported_calls import PortedFit, either, read_call
+from hessboost_jax.sklearn._prediction import predicted
+from hessboost_jax.sklearn._translation import Given
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
-class Estimator(Parameters, BaseEstimator):
+class Estimator(Parameters):
     """A subclass says how to read labels, and which settings follow from them."""
 
     def fit(
@@ -46,6 +51,8 @@ class Estimator(Parameters, BaseEstimator):
         eval_metric: Metrics | None = None,
         categorical_feature: Sequence[int | str] | Literal["auto"] | None = None,
         init_model: "Model | Estimator | None" = None,
+        callbacks: Callbacks | None = None,
+        **ported: Unpack[PortedFit],
     ) -> Self:
         """Trains the model, with the bits that `hessboost_jax.fit` gives.
 
@@ -59,31 +66,43 @@ class Estimator(Parameters, BaseEstimator):
             eval_X: With `eval_y`, in place of `eval_set`: one set, or a tuple of them. A `Pipeline` can transform it.
             eval_y: Its labels.
             eval_names: A list with an entry for each set, like `eval_sample_weight` and `eval_init_score`.
-            eval_metric: As `metrics` of `hessboost_jax.fit`. Early stopping follows the first.
+            eval_metric: As `metrics` of `hessboost_jax.fit`. Early stopping follows the first. They come before the
+                constructor's.
             categorical_feature: Indices or names of categorical columns, besides a frame's text and categories.
             init_model: A `Model` or a fitted estimator to continue training (a warm start).
+            callbacks: As in `hessboost_jax.fit`, besides the constructor's. LightGBM's and XGBoost's own callbacks for
+                early stopping and for logging work too. If one raises, the estimator keeps the rounds so far.
+            **ported: `verbose`, which prints the scores of every so many rounds; `early_stopping_rounds`,
+                `feature_name` and `eval_at`; and XGBoost's `base_margin`, `base_margin_eval_set`,
+                `sample_weight_eval_set` and `xgb_model`.
 
         Returns:
             This estimator, fitted.
         """
         per_set = {"eval_sample_weight": eval_sample_weight, "eval_init_score": eval_init_score}
-        sets = evaluation_sets(eval_set, eval_X, eval_y, eval_names, **per_set)
-        return self._fit(EvalSet(X, y, sample_weight, init_score), sets, eval_metric, categorical_feature, init_model)
+        init_score, init_model, *lists = either(ported, init_score=init_score, init_model=init_model, **per_set)
+        sets = evaluation_sets(eval_set, eval_X, eval_y, eval_names, **dict(zip(per_set, lists, strict=True)))
+        rows = EvalSet(X, y, sample_weight, init_score)
+        return self._fit(rows, sets, eval_metric, categorical_feature, init_model, callbacks, ported)
 
-    def _learn_labels(self, y: Any, weight: Any, init_model: Any) -> dict[str, Any]:
-        """Notes what `_row_arrays` needs, and returns the settings for these labels."""
+    def _learn_labels(self, rows: EvalSet, given: Given, init_model: Any) -> EvalSet:
+        """Notes what `_row_arrays` needs, and settles the objective in `given`. Returns the rows to train on."""
         raise NotImplementedError
 
     def _row_arrays(self, rows: EvalSet, training: bool) -> tuple[Any, dict[str, Any]]:
         """The labels and the other per-row arrays, as `hessboost_jax.fit` takes them."""
         raise NotImplementedError
 
-    def _objective(self, default: str, allowed: tuple[str, ...]) -> str | Objective:
-        if self.objective is None or isinstance(self.objective, Objective) or callable(self.objective):
-            return default if self.objective is None else self.objective
-        return checks.choice("objective", param_names.OBJECTIVES.get(self.objective, self.objective), allowed)
-
-    def _fit(self, rows: EvalSet, sets: dict[str, EvalSet], metrics: Any, categorical: Any, init_model: Any) -> Self:
+    def _fit(
+        self,
+        rows: EvalSet,
+        sets: dict[str, EvalSet],
+        metrics: Any,
+        categorical: Any,
+        init_model: Any,
+        callbacks: Any,
+        ported: PortedFit,
+    ) -> Self:
         model = init_model
         if isinstance(init_model, Estimator):
             check_is_fitted(init_model)
@@ -95,9 +114,16 @@ class Estimator(Parameters, BaseEstimator):
         if rows.y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         x = self._features(rows.x, reset=True)
-        config, hyper, options = settings(self, **self._learn_labels(rows.y, rows.weight, init_model))
-        if not sets and (options["patience"] or metrics is not None):
-            raise ValueError(f"{'early_stopping_rounds' if metrics is None else 'eval_metric'} needs an eval_set.")
+        columns = self._columns(model, ported.get("feature_name"))
+        given = translation.read(self, columns)
+        read_call(given, callbacks, ported, bool(sets))
+        if categorical is not None and not (isinstance(categorical, str) and categorical == "auto"):
+            # A frame's names are left to `prepare`, which also knows those that are not text.
+            if not is_frame(x) or "categorical" in given.values:
+                categorical = columns.by_position("categorical", "categorical_feature", categorical)
+            given.put("categorical", categorical, "fit's categorical_feature")
+        rows = self._learn_labels(rows, given, init_model)
+        config, hyper, options = translation.settings(given, metrics, bool(sets))
         y, others = self._row_arrays(rows, True)
         check_consistent_length(x, y)
         valid = {}
@@ -106,11 +132,24 @@ class Estimator(Parameters, BaseEstimator):
                 valid[name] = (self._features(each.x), *self._row_arrays(each, False))
             except (TypeError, ValueError) as error:
                 raise type(error)(f"Evaluation set {name!r}: {error}") from None
-        categorical = None if isinstance(categorical, str) and categorical == "auto" else categorical
-        options |= others | {"valid": valid, "metrics": metrics, "categorical": categorical}
-        run = prepare(x, y, config, hyper, model=model, meanwhile=start_compiling, **options)
-        self._keep(*train_in_chunks(run), run.first_round, run.patience is not None)
+        run = prepare(x, y, config, hyper, model=model, valid=valid, meanwhile=start_compiling, **options | others)
+        try:
+            self._keep(*train_in_chunks(run), run.first_round, run.patience is not None)
+        except Exception as error:
+            if isinstance(so_far := vars(error).get("model"), Model) and int(so_far.num_rounds) > run.first_round:
+                self._keep(so_far, vars(error)["history"], run.first_round, False)
+            raise
         return self
+
+    def _columns(self, model: Model | None, feature_name: Any) -> Columns:
+        """Those of the model to come. A warm start keeps its own, in whichever order a frame has them."""
+        if model is not None and model.feature_names is not None:
+            return Columns(model.num_features, model.feature_names)
+        own = getattr(self, "feature_names_in_", None)
+        names = own if feature_name is None or isinstance(feature_name, str) else feature_name
+        if names is not None and len(names) != self.n_features_in_:
+            raise ValueError(f"feature_name has {len(names)} names, but X has {self.n_features_in_} features.")
+        return Columns(self.n_features_in_, None if names is None else list(names))
 
     def _keep(self, model: Model, history: History, first_round: int, early_stopping: bool) -> None:
         curves = [curve for each in history.values() for curve in each.values()]
@@ -139,16 +178,20 @@ class Estimator(Parameters, BaseEstimator):
             self, X, reset=reset, skip_check_array=as_it_is, accept_sparse=True, ensure_all_finite=False
         )
 
-    def _predict(self, X: Features, raw: bool = False) -> np.ndarray:
+    def _predict(self, X: Features, **options: Any) -> np.ndarray:
         check_is_fitted(self)
-        return np.array(predict(self.model_, self._features(X), raw=raw, backend=self.backend), np.float64)
+        return predicted(self.model_, self._features(X), self.backend or "auto", options)
+
+    def to_shap(self) -> Any:
+        """The model in a form that the shap package reads: `shap.TreeExplainer(estimator.to_shap())`."""
+        check_is_fitted(self)
+        return to_shap(self.model_)
 
     @property
     def feature_importances_(self) -> np.ndarray:
         """Each feature's number of splits, or their total gain if `importance_type` is "gain"."""
         check_is_fitted(self)
-        kind = checks.choice("importance_type", self.importance_type, tuple(IMPORTANCE_KINDS))
-        return np.array(feature_importance(self.model_, kind=IMPORTANCE_KINDS[kind]))
+        return np.array(feature_importance(self.model_, kind=translation.importance_kind(self.importance_type)))
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
@@ -157,6 +200,22 @@ class Estimator(Parameters, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.target_tags.required = tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
+
+
+def settle_objective(given: Given, default: str, allowed: tuple[str, ...]) -> str | Objective:
+    """The objective that was given, if it is one of `allowed` or the user's own; or else `default`."""
+    objective = given.values.setdefault("objective", default)
+    if isinstance(objective, Objective) or callable(objective):
+        return objective
+    return checks.choice(given.given.get("objective", "objective"), objective, allowed)
+
+
+def settle_l1(given: Given) -> None:
+    """`alpha` where no objective reads it: XGBoost's L1 penalty, unless the parameters are LightGBM's."""
+    if given.library == LIGHTGBM:
+        given.drop("alpha", "LightGBM's L1 penalty is reg_alpha")
+    elif "alpha" in given.values:
+        given.move("alpha", "reg_alpha", given.values["alpha"])
 
 
 def as_numbers(name: str, value: Any) -> Any:

@@ -1,28 +1,32 @@
-"""The estimators' parameters, and the settings that they stand for."""
+"""The estimators' parameters: their own, which are declared, and any other name of LightGBM or XGBoost."""
 
 import dataclasses
-import numbers
-import re
-from typing import Any, Literal
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
+from sklearn.base import BaseEstimator
 
-from hessboost_jax._boosting.start import MAX_ROUNDS
-from hessboost_jax._data.bins import MAX_BINS, SAMPLE_SIZE
+from hessboost_jax._data.bins import SAMPLE_SIZE
+from hessboost_jax._fit.callbacks import Callbacks
+from hessboost_jax._fit.run import Metrics
+from hessboost_jax._formats.param_names import KNOWN
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Boosting, Config, Growth, Precision, Sampling
-from hessboost_jax._settings.hyper import RANGES, Hyper
+from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._settings.objective import Objective
-from hessboost_jax._typing import BackendName, ImportanceKind, PyTree
+from hessboost_jax._typing import BackendName, PyTree
 
-IMPORTANCE_KINDS: dict[str, ImportanceKind] = {"split": "count", "gain": "gain"}
-_CONFIG_FIELDS = {field.name for field in dataclasses.fields(Config)}
-_RENAMED = {"boosting": "boosting_type", "max_leaves": "num_leaves", "quantiles": "alpha", "huber_delta": "alpha"}
+Class = TypeVar("Class", bound=type["Parameters"])
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
-class Parameters:
-    """What all three estimators take. A name that `Config` or `Hyper` has means the same here."""
+class Parameters(BaseEstimator):
+    """What all three estimators take. A name that `Config` or `Hyper` has means the same here.
+
+    None stands for the default.
+    """
 
     objective: str | Objective | None = None
     n_estimators: int = 100
@@ -32,6 +36,9 @@ class Parameters:
     growth: Growth = Config.growth
     boosting_type: Boosting = Config.boosting
     early_stopping_rounds: int | None = None
+    min_delta: float = 0.0
+    eval_metric: Metrics | None = None
+    callbacks: Callbacks | None = None
     min_child_samples: int = Hyper.min_child_samples
     min_child_weight: float = Hyper.min_child_weight
     min_split_gain: float = Hyper.min_split_gain
@@ -60,51 +67,48 @@ class Parameters:
     monotone_constraints: Any = None
     interaction_constraints: Any = None
     boost_from_average: bool = Config.boost_from_average
+    base_score: float | Sequence[float] | None = None
     loss_params: PyTree = None
     precision: Precision = Config.precision
     backend: BackendName = Config.backend
     random_state: int | np.random.RandomState | np.random.Generator | None = None
-    importance_type: Literal["split", "gain"] = "split"
+    importance_type: Literal["split", "gain", "weight", "total_gain"] = "split"
     verbose: int | None = None
     n_jobs: int | None = None
 
+    _ported: ClassVar[tuple[str, ...]] = ()
+    """The names that were given besides the declared ones. An estimator that has any has a tuple of its own."""
 
-def settings(parameters: Parameters, **fixed: Any) -> tuple[Config, Hyper, dict[str, Any]]:
-    """`fit`'s config, hyper and options. `fixed` has the fields of the first two that the estimator works out."""
-    values = {field.name: getattr(parameters, field.name) for field in dataclasses.fields(parameters)} | fixed
-    values |= {"boosting": parameters.boosting_type, "max_leaves": parameters.num_leaves}
-    values["max_depth"] = _limit("max_depth", parameters.max_depth)
-    if parameters.boosting_type == "goss":
-        values |= {"boosting": "gbdt", "sampling": "goss"}
-    if _limit("subsample_freq", parameters.subsample_freq) is None:
-        values |= {"subsample": 1.0, "subsample_freq": 1}
-    checks.choice("importance_type", parameters.importance_type, tuple(IMPORTANCE_KINDS))
-    try:
-        config = Config(**{name: values.pop(name) for name in _CONFIG_FIELDS & values.keys()})
-        hyper = Hyper(**{name: values[name] for name in (*RANGES, "loss_params") if name in values})
-    except (TypeError, ValueError) as error:
-        message = re.sub(r"\w+", lambda word: _RENAMED.get(word[0], word[0]), str(error))
-        raise type(error)(message) from None
-    options = {
-        "num_rounds": checks.whole("n_estimators", parameters.n_estimators, 0, MAX_ROUNDS),
-        "max_bins": checks.whole("max_bin", parameters.max_bin, 2, MAX_BINS),
-        "sample_size": checks.whole("subsample_for_bin", parameters.subsample_for_bin, 1, 1 << 24),
-        "patience": _limit("early_stopping_rounds", parameters.early_stopping_rounds),
-        "missing": parameters.missing,
-        "seed": _seed(parameters.random_state),
-        "progress": None if parameters.verbose is None else bool(parameters.verbose > 0),
-    }
-    return config, hyper, options
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The declared parameters, and those of LightGBM and XGBoost that were given."""
+        return super().get_params(deep) | {name: getattr(self, name) for name in self._ported}
+
+    def set_params(self, **params: Any) -> Self:
+        """Sets parameters, under any name that the constructor takes."""
+        present = self.get_params(deep=False)
+        self._port({name: value for name, value in params.items() if name in KNOWN and name not in present})
+        return super().set_params(**params)
+
+    def _port(self, params: Mapping[str, Any]) -> None:
+        if params:
+            self.__dict__ |= {**params, "_ported": (*self._ported, *params)}
 
 
-def _limit(name: str, value: Any) -> int | None:
-    """As in LightGBM, 0 and below switch a limit off."""
-    if value is None or (isinstance(value, numbers.Integral) and int(value) <= 0):
-        return None
-    return checks.whole(name, value, 1, MAX_ROUNDS)
+def takes_ported_names(cls: Class) -> Class:
+    """Lets the constructor of a dataclass take the peers' names too.
 
+    There are hundreds, so they are not fields, and the signature that scikit-learn reads leaves them out. They are only
+    stored, as `clone` requires, and `fit` reads them.
+    """
+    declared, initialise = {field.name for field in dataclasses.fields(cls)}, cls.__init__
 
-def _seed(state: Any) -> int:
-    if isinstance(state, np.random.RandomState | np.random.Generator):
-        return int.from_bytes(state.bytes(4), "little")
-    return 0 if state is None else checks.whole("random_state", state, 0, 2**32 - 1)
+    @functools.wraps(initialise)
+    def __init__(self: Parameters, **params: Any) -> None:
+        for name in sorted(params.keys() - declared - KNOWN):
+            hint = checks.suggestion(name, sorted(declared | KNOWN))
+            raise TypeError(f"{name!r} is not a parameter of {cls.__name__}, of LightGBM or of XGBoost.{hint}")
+        initialise(self, **{name: value for name, value in params.items() if name in declared})
+        self._port({name: value for name, value in params.items() if name not in declared})
+
+    cls.__init__ = __init__  # type: ignore[method-assign, assignment]
+    return cls

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, Unpack
 
 import numpy as np
 from jax import Array
@@ -10,25 +10,32 @@ from sklearn.utils.validation import check_consistent_length, column_or_1d
 
 from hessboost_jax._data import row_arrays
 from hessboost_jax._data.queries import Queries, find_queries
+from hessboost_jax._fit.callbacks import Callbacks
 from hessboost_jax._fit.padding import bucket, pad_rows
 from hessboost_jax._fit.run import Metrics
+from hessboost_jax._formats import param_draft
 from hessboost_jax._model.model import Model
 from hessboost_jax._objectives import ranks
 from hessboost_jax._objectives.builtin import names_where
 from hessboost_jax._programs.program import program
 from hessboost_jax._settings.config import Config
 from hessboost_jax._typing import ArrayLike, Features
-from hessboost_jax.sklearn._base import Estimator, as_numbers, as_weights
+from hessboost_jax.sklearn._base import Estimator, as_numbers, as_weights, settle_l1, settle_objective
 from hessboost_jax.sklearn._evaluation import EvalPair, EvalSet, PerSet, evaluation_sets
+from hessboost_jax.sklearn._parameters import takes_ported_names
+from hessboost_jax.sklearn._ported_calls import PortedFit, either
+from hessboost_jax.sklearn._prediction import PredictOptions
+from hessboost_jax.sklearn._translation import Given
 
 _SCORED_RANKS = 10
 
 
+@takes_ported_names
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
 class HessboostRanker(Estimator):
     """Gradient-boosted trees that order the rows of each query, by LambdaRank.
 
-    The parameters are LightGBM's, or fields of `Config` and `Hyper`. The trained `Model` is `model_`. With
+    The parameters are LightGBM's or XGBoost's, or fields of `Config` and `Hyper`. The trained `Model` is `model_`. With
     scikit-learn's metadata routing on, pipelines and searches pass `qid` to `fit` and `score`.
 
     Examples:
@@ -69,6 +76,8 @@ class HessboostRanker(Estimator):
         eval_metric: Metrics | None = None,
         categorical_feature: Sequence[int | str] | Literal["auto"] | None = None,
         init_model: Model | Estimator | None = None,
+        callbacks: Callbacks | None = None,
+        **ported: Unpack[PortedFit],
     ) -> Self:
         """Trains on relevance grades. The arguments not listed here are those of `HessboostRegressor.fit`.
 
@@ -81,14 +90,18 @@ class HessboostRanker(Estimator):
             This estimator, fitted.
         """
         per_set = {"eval_sample_weight": eval_sample_weight, "eval_init_score": eval_init_score}
+        init_score, init_model, *lists = either(ported, init_score=init_score, init_model=init_model, **per_set)
+        per_set = dict(zip(per_set, lists, strict=True))
         sets = evaluation_sets(
             eval_set, eval_X, eval_y, eval_names, **per_set, eval_group=eval_group, eval_qid=eval_qid
         )
         rows = EvalSet(X, y, sample_weight, init_score, group, qid)
-        return self._fit(rows, sets, eval_metric, categorical_feature, init_model)
+        return self._fit(rows, sets, eval_metric, categorical_feature, init_model, callbacks, ported)
 
-    def _learn_labels(self, y: Any, weight: Any, init_model: Any) -> dict[str, Any]:
-        return {"objective": self._objective("lambdarank", names_where(lambda each: each.kind == "ranking"))}
+    def _learn_labels(self, rows: EvalSet, given: Given, init_model: Any) -> EvalSet:
+        settle_objective(given, "lambdarank", names_where(lambda each: each.kind == "ranking"))
+        settle_l1(given)
+        return rows
 
     def _row_arrays(self, rows: EvalSet, training: bool) -> tuple[Any, dict[str, Any]]:
         y = column_or_1d(as_numbers("y", rows.y), dtype=np.float32, warn=True)
@@ -102,9 +115,16 @@ class HessboostRanker(Estimator):
         weight = None if rows.weight is None else as_weights(rows.weight, len(y))
         return y, {"weight": weight, "offset": rows.offset, "group": ids}
 
-    def predict(self, X: Features) -> np.ndarray:
-        """[rows]. Within a query, higher ranks first."""
-        return self._predict(X)
+    def _label_gain(self) -> Any:
+        given = param_draft.Draft()
+        for name in ("label_gain", "ndcg_exp_gain"):
+            param_draft.read(given, name, getattr(self, name, None))
+        param_draft.objective_settings(given, None)
+        return given.values.get("label_gain")
+
+    def predict(self, X: Features, **options: Unpack[PredictOptions]) -> np.ndarray:
+        """[rows]. Within a query, higher ranks first. The options are those of `HessboostRegressor.predict`."""
+        return self._predict(X, **options)
 
     def score(
         self,
@@ -117,7 +137,7 @@ class HessboostRanker(Estimator):
     ) -> float:
         """The metric "ndcg@10". `qid` and `group` are as in `fit`."""
         y, others = self._row_arrays(EvalSet(X, y, sample_weight, None, group, qid), False)
-        gains = ranks.label_gains(Config(objective="lambdarank", label_gain=self.label_gain))
+        gains = ranks.label_gains(Config(objective="lambdarank", label_gain=self._label_gain()))
         (rule, holds), weight = ranks.grade_rule(gains), as_weights(sample_weight, len(y)).astype(np.float32)
         row_arrays.refuse_rows("y", y, holds(y), rule, row_arrays.counted(weight))
         check_consistent_length(scores := self.predict(X).astype(np.float32), y)

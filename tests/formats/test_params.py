@@ -122,6 +122,8 @@ def depthwise(**fields):
         ({"cat_feature": "0,3", "zero_as_missing": True}, {}, {}, {"categorical": (0, 3), "missing": 0}),
         ({"feature_types": ["q", "c"], "missing": -np.inf}, {}, {}, {"categorical": (1,), "missing": -np.inf}),
         (LGB | {"max_bin": 256, "seed": -1}, {}, {}, {"max_bins": 256, "seed": 2**32 - 1}),
+        (XGB | {"base_score": "[5E-1]"}, {}, {}, {"base_score": 0.5}),
+        ({"early_stopping": 3, "early_stopping_min_delta": 0.5}, {}, {}, {"patience": 3, "min_delta": 0.5}),
         ({"eta": "0.5", "learning_rate": np.float32(0.5)}, {}, {"learning_rate": 0.5}),
         (
             {
@@ -150,6 +152,7 @@ def test_translation(case):
             "drop_rate .*num_grad_quant_bins|num_grad_quant_bins .*drop_rate",
             [{"drop_rate": 1, "num_grad_quant_bins": 4}],
         ),
+        ("early_stopping_min_delta .*needs", [{"early_stopping_min_delta": 0.5}]),
         ("bagging_seed", [{"bagging_seed": 3}]),
         ("objective is None", [{"objective": None}]),
         ("grow_policy", [{"max_depth": 8}, {"max_depth": 8}]),
@@ -191,7 +194,7 @@ def test_one_warning_names_what_is_not_followed(message, case):
         ({"linear_tree": True}, "linear_tree=True is not supported"),
         ({"tree_method": "exact"}, "'hist'"),
         ({"is_unbalance": "true"}, "scale_pos_weight"),
-        ({"base_score": 0.5}, "offset="),
+        ({"base_score": "half"}, "base_score must be a number"),
         ({"feature_weights": np.ones(3)}, "not supported"),
         ({"lambda_l2": -1}, "reg_lambda must be .* given as lambda_l2"),
         ({"num_leaves": 1}, "given as num_leaves"),
