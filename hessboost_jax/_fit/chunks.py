@@ -18,6 +18,10 @@ from hessboost_jax._objectives.metrics import Metric
 
 _CHUNK = 64
 """The most rounds in one compiled call."""
+_CALLBACK_SECONDS = 0.1
+"""With callbacks, calls are kept about this short, as the rounds that follow a stop in its call are wasted."""
+_LEAST_CALLS = 8
+"""But not under so many times the quickest call, most of which may go on copying a large tree buffer."""
 
 
 class Chunk(NamedTuple):
@@ -46,10 +50,10 @@ def is_over(run: Run, position: Position) -> bool:
     return position.done == run.num_rounds or bool(position.state.stopped)
 
 
-def chunks(run: Run, start: Position, watched: int, policy: CheckpointPolicy | None, aim: float) -> Iterator[Chunk]:
-    """The calls to the end of the run. Their number of rounds is traced, so each can be made to take `aim` seconds."""
+def chunks(run: Run, start: Position, watched: int, policy: CheckpointPolicy | None, limit: float) -> Iterator[Chunk]:
+    """The calls to the end of the run. Their number of rounds is traced, so each can be kept to `limit` seconds."""
     sums, size = tuple(validation.sums_of(start.state, each) for each in run.valid.values()), 1
-    one_by_one = bool(run.host_metrics)
+    one_by_one, quickest = bool(run.host_metrics), np.inf
 
     def at(start: Position, sums: tuple[Array, ...], end: Position, done: int) -> Position:
         nonlocal one_by_one
@@ -64,6 +68,8 @@ def chunks(run: Run, start: Position, watched: int, policy: CheckpointPolicy | N
         yield Chunk(start, end, functools.lru_cache(1)(functools.partial(at, start, sums, end)))
         if is_over(run, end):
             return
+        quickest = min(quickest, seconds)
+        aim = min(limit, max(_CALLBACK_SECONDS, _LEAST_CALLS * quickest)) if run.callbacks else limit
         start, sums, size = end, new_sums, 1 if one_by_one else int(np.clip(size * aim / seconds, 1, _CHUNK))
 
 

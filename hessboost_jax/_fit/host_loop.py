@@ -30,8 +30,6 @@ from hessboost_jax._settings.config import Config
 
 _CHUNK_SECONDS = 0.5
 """Calls are kept about this short, so that Ctrl-C is heard."""
-_CALLBACK_SECONDS = 0.1
-"""And so short with callbacks, as the rounds that follow a stop in its call are wasted."""
 
 
 def start_compiling(run: Run) -> None:
@@ -87,8 +85,7 @@ def train_in_chunks(run: Run) -> tuple[Model, History]:
     watched = _watched_set(run, position) if run.patience is not None or (run.callbacks and run.valid) else 0
     # A saved run that is over needs no compiled loop. A run of no rounds does, to check its data and name its metrics.
     if position.done == 0 or not is_over(run, position):
-        aim = _CALLBACK_SECONDS if run.callbacks else _CHUNK_SECONDS
-        position = _follow(run, position, chunks(run, position, watched, policy, aim), watched, policy)
+        position = _follow(run, position, chunks(run, position, watched, policy, _CHUNK_SECONDS), watched, policy)
 
     state, done, history, coarseness = position
     warn_if_coarse(coarseness)

@@ -74,4 +74,3 @@ def test_a_study_of_30_trials_prunes_some_and_compiles_at_most_4_loops(compiles)
     pruned = study.get_trials(states=[optuna.trial.TrialState.PRUNED])
     assert 0 < len(pruned) < 30 and min(trial.last_step for trial in pruned) < 20
     assert 1 <= sum("run" in name for name in compiles) <= 4
-    print("MEASURED", len(pruned), sum("run" in name for name in compiles))

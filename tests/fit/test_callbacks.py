@@ -9,7 +9,7 @@ import runs
 from runs import assert_same_bytes, slow
 
 import hessboost_jax as hb
-from hessboost_jax._fit import host_loop
+from hessboost_jax._fit import chunks, host_loop
 
 X_VALID, Y_VALID, COLUMNS = runs.arrays("regression", runs.HELD_OUT, 1)
 FAST = runs.SAMPLED.replace(learning_rate=0.7)
@@ -20,7 +20,8 @@ fit = functools.partial(runs.fit, "regression", num_rounds=30)
 def long_calls():
     """All rounds but the first go in one compiled call, so that a stop falls inside it."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(host_loop, "_CALLBACK_SECONDS", 1e6)
+        patch.setattr(host_loop, "_CHUNK_SECONDS", 1e6)
+        patch.setattr(chunks, "_CALLBACK_SECONDS", 1e6)
         yield
 
 
