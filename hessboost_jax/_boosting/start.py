@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from hessboost_jax._boosting import binned, checksums
 from hessboost_jax._boosting.data_parallel import Role, per_shard
@@ -192,6 +192,8 @@ def cold_start(seed: Array, config: Config, data: Dataset, max_rounds: int) -> S
     shape = (max_rounds, trees, config.leaf_limit, values)
     base = jnp.where(finite, base, 0)
     model = empty_model(data.bins.schema, objective.head, base, data.bins.levels, shape, mode_of(config).averaged)
+    # Otherwise XLA folds the checksum of the empty buffer into a constant, which is slow for thousands of rounds.
+    model = lax.optimization_barrier(model)
     sums = traversal.start_sums(model, data.num_rows)
     return new_state(seed, config, data, model, sums, status, first_walkable=jnp.int32(0), origin=sums, lookup=None)
 
