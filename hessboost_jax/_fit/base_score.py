@@ -9,7 +9,9 @@ from hessboost_jax._objectives.links import OutputSpec
 
 
 def starting_margin(base_score: Any, head: OutputSpec) -> np.ndarray:
-    """float32[outputs]. A link that has no inverse here, such as the softmax, takes `base_score` as the margin."""
+    """float32[outputs]. With the softmax, as in XGBoost, and with a user's link, `base_score` is the margin."""
+    if head.link not in ("identity", "sorted", "sigmoid", "exp", "softmax", "custom"):
+        raise ValueError(f"base_score cannot go with objective={head.objective!r}; use an offset.")
     score = np.asarray(base_score)
     if score.dtype.kind not in "iuf" or score.shape not in ((), (1,), (head.outputs,)):
         raise ValueError(f"base_score must be a number, or one for each of {head.outputs} outputs; got {base_score!r}.")

@@ -212,11 +212,14 @@ def metrics(draft: Draft, library: str | None) -> None:
     for name in metrics:
         if library is not None and name in DEFINITIONS and (note := names.peer_of(name, library).metric_note):
             draft.notes.append(note)
-    if "ndcg" in metrics:
-        ranks = (values.get("lambdarank_truncation_level", 32),) if library == XGBOOST else (1, 2, 3, 4, 5)
-        place = metrics.index("ndcg")
-        metrics[place : place + 1] = [f"ndcg@{rank}" for rank in sorted(values.pop("eval_at", ranks))]
-    draft.drop("eval_at", "it needs metric='ndcg'")
+    # LightGBM scores both at each rank of eval_at. XGBoost's names carry their own.
+    ranked = [name for name in metrics if name == "ndcg" or (name == "map" and library != XGBOOST)]
+    ranks: Any = (values.get("lambdarank_truncation_level", 32),) if library == XGBOOST else (1, 2, 3, 4, 5)
+    ranks = sorted(values.pop("eval_at", ranks)) if ranked else ranks
+    for name in ranked:
+        place = metrics.index(name)
+        metrics[place : place + 1] = [f"{name}@{rank}" for rank in ranks]
+    draft.drop("eval_at", "it needs the metric 'ndcg' or 'map'")
     first_only = values.pop("first_metric_only", False)
     if not values.get("patience"):
         values.pop("patience", None)

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -76,8 +77,9 @@ class Parameters(BaseEstimator):
     verbose: int | None = None
     n_jobs: int | None = None
 
-    _ported: ClassVar[tuple[str, ...]] = ()
-    """The names that were given besides the declared ones. An estimator that has any has a tuple of its own."""
+    # The parameters that were given besides the declared ones. They are kept apart, as scikit-learn's checks allow a
+    # constructor no attribute that its signature lacks. It has no annotation, which would make it a field.
+    _ported = MappingProxyType[str, Any]({})
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The declared parameters, and those of LightGBM and XGBoost that were given."""
@@ -85,13 +87,23 @@ class Parameters(BaseEstimator):
 
     def set_params(self, **params: Any) -> Self:
         """Sets parameters, under any name that the constructor takes."""
-        present = self.get_params(deep=False)
-        self._port({name: value for name, value in params.items() if name in KNOWN and name not in present})
-        return super().set_params(**params)
+        declared = super().get_params(deep=False)
+        ported = {name: params.pop(name) for name in list(params) if name in KNOWN and name not in declared}
+        super().set_params(**params)
+        self._port(ported)
+        return self
 
     def _port(self, params: Mapping[str, Any]) -> None:
         if params:
-            self.__dict__ |= {**params, "_ported": (*self._ported, *params)}
+            self.__dict__["_ported"] = {**self._ported, **params}
+        for name in params:
+            self.__dict__.pop(name, None)  # An attribute that was assigned would hide it.
+
+    if not TYPE_CHECKING:  # A type checker would take any misspelt attribute for a parameter.
+
+        def __getattr__(self, name: str) -> Any:
+            # The second lookup raises the first one's error again, which may be a property's `NotFittedError`.
+            return self._ported[name] if name in self._ported else object.__getattribute__(self, name)
 
 
 def takes_ported_names(cls: Class) -> Class:

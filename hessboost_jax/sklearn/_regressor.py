@@ -19,7 +19,7 @@ from hessboost_jax.sklearn._parameters import takes_ported_names
 from hessboost_jax.sklearn._prediction import PredictOptions
 from hessboost_jax.sklearn._translation import Given
 
-_OBJECTIVES = names_where(lambda each: each.kind == "regression")
+_OBJECTIVES = names_where(lambda each: each.kind not in ("classification", "ranking"))
 
 
 @takes_ported_names

@@ -74,9 +74,11 @@ def _is_default(value: Any, default: Any) -> bool:
 
 
 def _read_declared(given: Given, key: str, name: str, value: Any) -> None:
+    if key == "missing" and value != value:
+        return  # NaN, which is XGBoost's default, is missing in any case.
     if key == "metrics":
         _put_metrics(given, name, value)
-    elif name not in names.KEYS or key == "seed" or (key == "objective" and value in _ONLY_OURS):
+    elif name not in names.KEYS or key in ("seed", "missing") or (key == "objective" and value in _ONLY_OURS):
         given.put(key, value, name)
     elif np.isscalar(value):
         shared.read(given, name, value)

@@ -120,6 +120,9 @@ def test_ported_names_clone_pickle_and_can_be_searched():
     estimator = HessboostRegressor(n_estimators=5, lambda_l2=3).set_params(eta=0.0)
     for copy in (sklearn.clone(estimator), pickle.loads(pickle.dumps(estimator))):
         assert repr(copy) == "HessboostRegressor(eta=0.0, lambda_l2=3, n_estimators=5)"
+    assert estimator.eta == 0 and not hasattr(estimator, "gamma")
+    with pytest.raises(sklearn.exceptions.NotFittedError):
+        _ = estimator.feature_importances_
     assert "eta" not in HessboostRegressor().get_params()
     search = GridSearchCV(estimator, {"eta": [0, 0.3], "min_data": [5]}, cv=2, error_score="raise").fit(X, SCORE)
     assert search.best_params_["eta"] == 0.3

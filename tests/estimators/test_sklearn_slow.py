@@ -19,6 +19,11 @@ def test_check_estimator(kind):
     checks.check_estimator(kind())
 
 
+@pytest.mark.parametrize("kind", [HessboostRegressor, HessboostClassifier])
+def test_check_estimator_with_aliases_and_none(kind):
+    checks.check_estimator(kind(eta=0.2, max_depth=None, reg_lambda=None, tree_method="hist", device=None))
+
+
 def test_a_warm_start_from_an_estimator_keeps_its_classes():
     x, score = runs.table(301, 0)
     y = np.array(["a", "b", "c"])[np.digitize(score, [-0.5, 0.5])]
