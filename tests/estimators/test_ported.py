@@ -47,9 +47,9 @@ def settings_of(estimator, y=YES, **options):
     [
         (lightgbm.LGBMClassifier, HessboostClassifier, YES),
         (xgboost.XGBClassifier, HessboostClassifier, YES),
-        (xgboost.XGBClassifier, HessboostClassifier, np.digitize(SCORE, [0, 1, 2])),
-        (lightgbm.LGBMRegressor, HessboostRegressor, SCORE),
-        (xgboost.XGBRegressor, HessboostRegressor, SCORE),
+        slow(xgboost.XGBClassifier, HessboostClassifier, np.digitize(SCORE, [0, 1, 2])),
+        slow(lightgbm.LGBMRegressor, HessboostRegressor, SCORE),
+        slow(xgboost.XGBRegressor, HessboostRegressor, SCORE),
         slow(lightgbm.LGBMRanker, HessboostRanker, 1 * YES),
         slow(xgboost.XGBRanker, HessboostRanker, 1 * YES),
     ],
