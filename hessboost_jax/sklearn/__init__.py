@@ -1,4 +1,4 @@
-"""Estimators for scikit-learn, with LightGBM's parameter names."""
+"""Estimators for scikit-learn, with LightGBM's and XGBoost's parameter names."""
 
 from hessboost_jax._extras import require as _require
 
