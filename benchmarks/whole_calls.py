@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import scipy.sparse
+from sklearn.feature_extraction.text import TfidfTransformer
 
 from benchmarks import metrics
 from benchmarks.options import OURS, at_least, installed
@@ -46,7 +47,41 @@ WORKLOADS = {
     "wide": Workload("binary", 256, 8, 100, (400_000, 500)),
     "tall": Workload("binary", 256, 8, 100, (10_000_000, 28)),
     "onehot": Workload("binary", 127, None, 100, (500_000, 4_000)),
+    "text": Workload("binary", 31, None, 100, (20_000, 50_000)),
+    "many-levels": Workload("binary", 31, None, 300, (50_000, 10)),
 }
+
+
+def _dense(rng: np.random.Generator, rows: int, columns: int) -> tuple[Any, Any]:
+    x = rng.standard_normal((rows, columns), np.float32)
+    return x, sum(np.sin(x[:, column]) * x[:, (column + 5) % 28] for column in range(0, 28, 3))
+
+
+def _onehot(rng: np.random.Generator, rows: int, columns: int) -> tuple[Any, Any]:
+    """Variables of 200 skewed levels."""
+    firsts = np.arange(0, columns, 200)
+    ones = (firsts + np.minimum(rng.zipf(1.3, (rows, len(firsts))), 200) - 1).ravel()
+    starts = np.arange(0, len(ones) + 1, len(firsts))
+    x = scipy.sparse.csr_matrix((np.ones(len(ones), np.float32), ones, starts), (rows, columns))
+    return x, x @ rng.standard_normal(columns) / 3
+
+
+def _text(rng: np.random.Generator, rows: int, columns: int) -> tuple[Any, Any]:
+    """TF-IDF of documents of 150 words, which follow Zipf's law."""
+    frequency = 1 / np.arange(1, columns + 1)
+    words = rng.choice(columns, rows * 150, p=frequency / frequency.sum())
+    counts = scipy.sparse.csr_matrix((np.ones(len(words), np.float32), (np.arange(len(words)) // 150, words)))
+    counts.resize(rows, columns)
+    x = TfidfTransformer().fit_transform(counts)
+    return x, 3 * x @ rng.standard_normal(columns)
+
+
+def _many_levels(rng: np.random.Generator, rows: int, columns: int) -> tuple[Any, Any]:
+    """A frame, half of whose columns are categories of 100 to 200 levels."""
+    codes = [rng.integers(levels, size=rows) for levels in np.linspace(100, 200, columns // 2, dtype=int)]
+    numbers = rng.standard_normal((columns - len(codes), rows))
+    frame = pd.DataFrame({f"x{place}": each for place, each in enumerate([*map(pd.Categorical, codes), *numbers])})
+    return frame, np.sin(numbers).sum(0) + sum(rng.standard_normal(200)[each] for each in codes) / 2
 
 
 def _rows(name: str, folder: Path) -> tuple[Any, np.ndarray]:
@@ -54,16 +89,9 @@ def _rows(name: str, folder: Path) -> tuple[Any, np.ndarray]:
     if shape is None:
         frame = pd.read_parquet(folder / f"{name}.parquet").sample(frac=1, random_state=0)
         return frame, frame.pop("target").to_numpy(np.float32)
-    if name == "onehot":  # Variables of 200 skewed levels.
-        first_columns = np.arange(0, shape[1], 200)
-        columns = (first_columns + np.minimum(rng.zipf(1.3, (shape[0], len(first_columns))), 200) - 1).ravel()
-        starts = np.arange(0, len(columns) + 1, len(first_columns))
-        x = scipy.sparse.csr_matrix((np.ones(len(columns), np.float32), columns, starts), shape)
-        margin = x @ rng.standard_normal(shape[1]) / 3
-        return x, np.float32(margin + rng.standard_normal(shape[0]) > np.median(margin))
-    x = rng.standard_normal(shape, np.float32)
-    margin = sum(np.sin(x[:, column]) * x[:, (column + 5) % 28] for column in range(0, 28, 3))
-    return x, np.float32(margin + rng.standard_normal(shape[0], np.float32) > 0)
+    x, margin = {"onehot": _onehot, "text": _text, "many-levels": _many_levels}.get(name, _dense)(rng, *shape)
+    middle = 0 if isinstance(x, np.ndarray) else np.median(margin)
+    return x, np.float32(margin + rng.standard_normal(shape[0], margin.dtype) > middle)
 
 
 def _learner(library: str, device: str, workload: Workload, classes: int) -> Callable[[Any, np.ndarray], Predictor]:
