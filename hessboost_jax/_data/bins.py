@@ -363,7 +363,7 @@ def _fit_on_host(
         return few or _choose(schema, params, feature, *given)
 
     picked, counts = _sample(len(x), weight, seed, params.size, np, picked)
-    if isinstance(x, Sparse) and params.rare_values:
+    if isinstance(x, Sparse) and (params.rare_values or params.size == len(x)):
         edges, settled = few_valued_edges(x, weight, int(np.count_nonzero(counts)), schema, params.max_bins)
     else:
         edges, settled = np.full((x.shape[1], params.max_bins), keys.BEYOND), np.zeros(x.shape[1], bool)

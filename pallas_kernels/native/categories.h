@@ -1,6 +1,7 @@
 // The best split of a categorical feature, as hessboost_jax/_grower/categories.py finds it.
 #pragma once
 
+#include <tuple>
 #include <vector>
 
 #include "split_search.h"
@@ -47,18 +48,21 @@ class SubsetSearch {
   }
 
  private:
+  static constexpr Index kMostRanked = 256;
+
   // The bins that go left are a range of `order_`.
   struct Choice {
     float gain = kNoGain;
     Range left;
   };
 
-  Index Bin(Index place) const { return static_cast<uint32_t>(order_[place]); }
+  Index Bin(Index place) const { return order_[place].second; }
   Index EstimatedRows(float weight) const { return Truncate(Mul(weight, rows_per_weight_) + 0.5F); }
 
   float Ratio(Sums cell, Index output) const {
     const float hess = formula_.Hess(cell, output);
-    return hess > 0 ? Div(formula_.Grad(cell, output), hess + rules_.smoothing) : 0;
+    const float ratio = Div(formula_.Grad(cell, output), hess + rules_.smoothing);
+    return hess > 0 ? ratio : 0;
   }
 
   // The output with the most extreme level.
@@ -75,29 +79,50 @@ class SubsetSearch {
     return leader;
   }
 
-  // Only the two ends of the order are put right, as no prefix goes further.
+  // Orders the levels that have enough rows by their ratios, and then by their bins.
   void SortLevels(Sums cells, Index bins) {
     const Index output = LeadingOutput(cells, bins);
-    order_.clear();
+    order_.resize(bins);
+    Index count = 0;
     for (Index bin = 0; bin < bins; ++bin) {
       const float weight = formula_.Weight(cells.At(bin));
-      if (weight <= 0 || static_cast<float>(EstimatedRows(weight)) < rules_.min_level_rows) continue;
-      const auto bits = BitCast<uint32_t>(Ratio(cells.At(bin), output));
-      const uint32_t rising = bits >> 31 != 0 ? ~bits : bits | 1U << 31;
-      order_.push_back(uint64_t{rising} << 32 | bin);
+      const auto bits = BitCast<int32_t>(Ratio(cells.At(bin), output));
+      order_[count] = {bits < 0 ? bits ^ kBeyondKey : bits, static_cast<int32_t>(bin)};
+      count += static_cast<Index>((weight > 0) & (static_cast<float>(EstimatedRows(weight)) >= rules_.min_level_rows));
     }
+    order_.resize(count);
+    if (count <= kMostRanked) return SortByRanks();
+    // Only the two ends need be right, as no prefix goes further.
     const auto begin = order_.begin(), end = order_.end();
-    if (end - begin <= Index{3} * rules_.longest) return std::sort(begin, end);
-    std::nth_element(begin, begin + rules_.longest, end);
-    std::nth_element(begin + rules_.longest, end - rules_.longest, end);
-    std::sort(begin, begin + rules_.longest);
-    std::sort(end - rules_.longest, end);
+    const Index reach = std::min<Index>(rules_.longest, count / 2);
+    std::nth_element(begin, begin + reach, end);
+    std::nth_element(begin + reach, end - reach, end);
+    std::sort(begin, begin + reach);
+    std::sort(end - reach, end);
+  }
+
+  // Comparing all pairs with vectors is quicker than the mispredicted branches of a sort.
+  void SortByRanks() {
+    const auto count = static_cast<Index>(order_.size());
+    std::array<int32_t, kMostRanked> keys{}, bins, ranks;
+    for (Index i = 0; i < count; ++i) std::tie(keys[i], bins[i]) = order_[i];
+    Vectorised([&keys, &ranks, count](auto vector) {
+      for (Index first = 0; first < count; first += vector.kSize) {
+        typename decltype(vector)::Ints own, lower{};
+        std::memcpy(&own, &keys[first], sizeof own);
+#pragma GCC unroll 4
+        for (Index other = 0; other < count; ++other) lower -= keys[other] < own;
+        std::memcpy(&ranks[first], &lower, sizeof lower);
+      }
+    });
+    std::array<uint16_t, kMostRanked> ties{};
+    for (Index i = 0; i < count; ++i) order_[ranks[i] + ties[ranks[i]]++].second = bins[i];
   }
 
   void TryEach(Sums cells, Index bins) {
     order_.resize(bins);
     for (Index bin = 0; bin < bins; ++bin) {
-      order_[bin] = bin;
+      order_[bin].second = static_cast<int32_t>(bin);
       Try(single_, cells.At(bin), {bin, bin + 1});
     }
     Score(single_);
@@ -138,8 +163,8 @@ class SubsetSearch {
   Index rows_;
   float rows_per_weight_;
   Scorer single_, sorted_;
-  // Each level's ratio, as bits that order as it does, and below that its bin.
-  std::vector<uint64_t> order_;
+  // Each level's ratio, as bits that order as it does, and its bin.
+  std::vector<std::pair<int32_t, int32_t>> order_;
   std::vector<Cell> left_;
   std::vector<Range> waiting_;
   Choice best_;

@@ -36,6 +36,11 @@ struct Formula {
   // `Precision.decode` of `half(cell(pair))`.
   template <class Half, class Cells>
   float Decode(Half half, const Cells& cell, Index output) const {
+    if (widths.empty()) return static_cast<float>(half(cell(output)));
+    return DecodeLimbs(half, cell, output);
+  }
+  template <class Half, class Cells>
+  float DecodeLimbs(Half half, const Cells& cell, Index output) const {
     uint32_t low = 0;
     int32_t carry = 0, done = 0;
     const auto limb = [&] { return static_cast<int32_t>(static_cast<uint32_t>(half(cell(output))) + carry); };
@@ -74,8 +79,8 @@ struct Formula {
     for (Index i = 0; i < count; ++i) terms[i] = Mul(terms[i], share);
   }
 
-  float Weight(Sums sums) const {
-    if (outputs == 1) return Hess(sums, 0);
+  float Weight(Sums sums) const { return outputs == 1 ? Hess(sums, 0) : MeanHess(sums); }
+  float MeanHess(Sums sums) const {
     std::vector<float> hess(outputs);
     for (Index output = 0; output < outputs; ++output) hess[output] = Hess(sums, output);
     MeanOutputs(hess.data(), 1, 1);
@@ -195,7 +200,7 @@ class Scorer {
     if (formula_.widths.empty()) {
       decode([&](auto& half, const auto& cell) { return static_cast<float>(half(cell(output))); });
     } else {
-      decode([&](auto& half, const auto& cell) { return formula_.Decode(half, cell, output); });
+      decode([&](auto& half, const auto& cell) { return formula_.DecodeLimbs(half, cell, output); });
     }
 
     const Parent parent(formula_.Grad({total_, 1}, output), formula_.Hess({total_, 1}, output), limits_, extra_lambda_);

@@ -137,7 +137,8 @@ class Grower {
       std::iota(list_.data() + own.begin, list_.data() + own.end, static_cast<int32_t>(own.begin));
     });
     const auto is_active = [active = inputs_.active](Index row) { return active[row]; };
-    const Index middle = PartitionBy(team_, list_.data(), all, spare(), is_active);
+    const bool has_idle = all.end > 0 && std::memchr(inputs_.active, 0, all.end) != nullptr;
+    const Index middle = has_idle ? PartitionBy(team_, list_.data(), all, spare(), is_active) : all.end;
     Node& root = AddNode({0, middle}, {middle, all.end}, inputs_.limits);
     root.sets.resize(plan_.num_sets);
     std::iota(root.sets.begin(), root.sets.end(), 0);
