@@ -31,6 +31,7 @@ from hessboost_jax._settings.grid import members_of, stack_members
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._typing import ArrayLike, Features
 from hessboost_jax._warnings import warn
+from pallas_kernels.runtime import cores
 
 _HOST_BYTES = 1 << 30
 """The memory for one batch on a device that does not report its own."""
@@ -177,8 +178,9 @@ def _runs_that_fit(config: Config, data: Dataset, outputs: int, num_rounds: int,
     device = next(iter(data.fingerprint.devices()))
     memory = device.memory_stats() or {}
     free = (memory["bytes_limit"] - memory.get("bytes_in_use", 0)) // 2 if "bytes_limit" in memory else _HOST_BYTES
-    # The CPU grows trees one after another, so a larger batch would only keep stopped members waiting.
-    return max(1, min(free // per_run, folds if device.platform == "cpu" else _MOST_RUNS))
+    # The CPU grows a tree on each core, so a larger batch would only keep stopped members waiting.
+    useful = folds * -(-cores.allowed() // folds) if device.platform == "cpu" else _MOST_RUNS
+    return max(1, min(free // per_run, useful))
 
 
 def _failures(outcome: Outcome, metric: str) -> dict[int, str]:

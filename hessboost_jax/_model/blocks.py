@@ -106,12 +106,12 @@ def in_blocks(
     return jax.device_put(jax.tree.map(join, *in_threads(fetch, range(0, rows, size), threads)), device)
 
 
-def _copy_to_device(x: np.ndarray | Array) -> Array:
-    """JAX copies several arrays to an accelerator at once, but each with one thread."""
+def _copy_to_device(x: np.ndarray | Array) -> np.ndarray | Array:
+    """JAX copies several arrays to an accelerator at once, but each with one thread. The CPU needs no copy."""
+    if isinstance(x, jax.Array) or jax.default_backend() == "cpu":
+        return x
     pieces = min(x.nbytes // _PIECE_BYTES, len(x))
-    if pieces < 2 or isinstance(x, jax.Array) or jax.default_backend() == "cpu":
-        return jax.device_put(x)
-    return _join(jax.device_put(np.array_split(x, pieces)))
+    return jax.device_put(x) if pieces < 2 else _join(jax.device_put(np.array_split(x, pieces)))
 
 
 @program()

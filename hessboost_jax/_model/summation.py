@@ -12,7 +12,6 @@ from hessboost_jax._model import traversal
 from hessboost_jax._model.by_leaf import row_values
 from hessboost_jax._model.model import Model, Trees
 from hessboost_jax._model.walks import Walker
-from hessboost_jax._numerics import floats
 
 _BLOCK_CELLS = 1 << 25
 """A derivative holds the leaves of so many pairs of a row and an output's tree at once."""
@@ -30,7 +29,7 @@ def sum_rounds(model: Model, keys: Array, start: Array, stop: Array, backend: st
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _sum(walker: Walker, values: Array, trees: Trees, keys: Array, base: Array, start: Array, stop: Array) -> Array:
-    return walker.add_rounds(trees, floats.flush(values), keys, base, start, stop)
+    return walker.add_rounds(trees, values, keys, base, start, stop)
 
 
 @_sum.defjvp

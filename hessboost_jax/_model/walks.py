@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from hessboost_jax._model.model import Trees
+from hessboost_jax._numerics import floats
 from pallas_kernels.forest import TooLarge
 from pallas_kernels.runtime import backends
 from pallas_kernels.runtime.dispatch import Target, call_members
@@ -42,6 +43,8 @@ class Walker:
 
 def _add_rounds(backend: backends.Backend, is_categorical: np.ndarray, keys: Array, forest: Any) -> Array:
     trees, values, base, start, stop = forest
+    # The C++ flushes each value that it reads, which spares a few rows the pass over all leaves.
+    values = values if backend.name == "cpu" else floats.flush(values)
     return backend.add_rounds(trees, values, keys, base, start, stop, is_categorical)
 
 

@@ -1,6 +1,7 @@
 """Frozen dataclasses as pytrees, and questions about the arrays in them."""
 
 import dataclasses
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, Self, TypeVar, dataclass_transform
@@ -105,7 +106,9 @@ def off_mesh(tree: T) -> T:
             return np.asarray(leaf) if leaf.is_fully_addressable else leaf
         return leaf if has_mesh() else leaf.addressable_data(0)
 
-    return jax.tree.map(free, tree)
+    leaves, structure = jax.tree.flatten(tree)
+    freed = list(map(free, leaves))
+    return tree if all(map(operator.is_, freed, leaves)) else structure.unflatten(freed)
 
 
 def select(condition: jax.Array, chosen: T, other: T) -> T:

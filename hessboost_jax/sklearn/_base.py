@@ -14,7 +14,7 @@ from hessboost_jax._data.schema import numeric_array
 from hessboost_jax._fit.callbacks import Callbacks
 from hessboost_jax._fit.host_loop import start_compiling, train_in_chunks
 from hessboost_jax._fit.prepare import prepare
-from hessboost_jax._fit.run import History, Metrics
+from hessboost_jax._fit.run import History, Metrics, Run
 from hessboost_jax._formats.param_names import LIGHTGBM
 from hessboost_jax._formats.shap_trees import to_shap
 from hessboost_jax._model.importance import feature_importance
@@ -132,14 +132,18 @@ class Estimator(Parameters):
                 valid[name] = (self._features(each.x), *self._row_arrays(each, False))
             except (TypeError, ValueError) as error:
                 raise type(error)(f"Evaluation set {name!r}: {error}") from None
-        run = prepare(x, y, config, hyper, model=model, valid=valid, meanwhile=start_compiling, **options | others)
+        with self._limit_threads():
+            run = prepare(x, y, config, hyper, model=model, valid=valid, meanwhile=start_compiling, **options | others)
+            self._train(run)
+        return self
+
+    def _train(self, run: Run) -> None:
         try:
             self._keep(*train_in_chunks(run), run.first_round, run.patience is not None)
         except Exception as error:
             if isinstance(so_far := vars(error).get("model"), Model) and int(so_far.num_rounds) > run.first_round:
                 self._keep(so_far, vars(error)["history"], run.first_round, False)
             raise
-        return self
 
     def _columns(self, model: Model | None, feature_name: Any) -> Columns:
         """Those of the model to come. A warm start keeps its own, in whichever order a frame has them."""
@@ -180,7 +184,8 @@ class Estimator(Parameters):
 
     def _predict(self, X: Features, **options: Any) -> np.ndarray:
         check_is_fitted(self)
-        return predicted(self.model_, self._features(X), self.backend or "auto", options)
+        with self._limit_threads():
+            return predicted(self.model_, self._features(X), self.backend or "auto", options)
 
     def to_shap(self) -> Any:
         """The model in a form that the shap package reads: `shap.TreeExplainer(estimator.to_shap())`."""

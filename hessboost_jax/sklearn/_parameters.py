@@ -1,5 +1,6 @@
 """The estimators' parameters: their own, which are declared, and any other name of LightGBM or XGBoost."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -12,12 +13,13 @@ from sklearn.base import BaseEstimator
 from hessboost_jax._data.bins import SAMPLE_SIZE
 from hessboost_jax._fit.callbacks import Callbacks
 from hessboost_jax._fit.run import Metrics
-from hessboost_jax._formats.param_names import KNOWN
+from hessboost_jax._formats.param_names import KNOWN, THREADS
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Boosting, Config, Growth, Precision, Sampling
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._settings.objective import Objective
 from hessboost_jax._typing import BackendName, PyTree
+from pallas_kernels.runtime import cores
 
 Class = TypeVar("Class", bound=type["Parameters"])
 
@@ -92,6 +94,14 @@ class Parameters(BaseEstimator):
         super().set_params(**params)
         self._port(ported)
         return self
+
+    def _limit_threads(self) -> contextlib.AbstractContextManager[None]:
+        """To `n_jobs`, under any of its names. As in LightGBM, 0 and -1 are all cores, and -2 is all but one."""
+        given = (getattr(self, name, None) for name in sorted(THREADS))
+        jobs = next((int(each) for each in given if isinstance(each, int | float | np.number)), 0)
+        if jobs in (0, -1):
+            return contextlib.nullcontext()
+        return cores.at_most(jobs if jobs > 0 else max(1, cores.of_machine() + 1 + jobs))
 
     def _port(self, params: Mapping[str, Any]) -> None:
         if params:

@@ -170,7 +170,6 @@ def _options(given: Given) -> dict[str, Any]:
     def whole(key: str, default: int, low: int, high: int) -> int:
         return checks.whole(given.given.get(key, key), values.get(key, default), low, high)
 
-    # values.get("n_jobs") has the threads that were asked for, under any alias. XLA chooses its own.
     seed = values.get("seed")
     draws = isinstance(seed, np.random.RandomState | np.random.Generator)
     return {key: values.get(key) for key in _PASSED_ON} | {

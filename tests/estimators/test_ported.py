@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from forests import assert_same
 from runs import slow
 
 import hessboost_jax as hb
+from pallas_kernels.runtime import cores
 
 pd, sklearn = pytest.importorskip("pandas"), pytest.importorskip("sklearn")
 lightgbm, xgboost = pytest.importorskip("lightgbm"), pytest.importorskip("xgboost")
@@ -313,3 +315,17 @@ def test_shap_explains_probabilities_against_a_background():
     shap, estimator = pytest.importorskip("shap"), HessboostClassifier(n_estimators=10).fit(X, YES)
     found = shap.TreeExplainer(estimator.to_shap(), X[:50], model_output="probability")(X)
     np.testing.assert_allclose(found.values.sum(1) + found.base_values, estimator.predict_proba(X)[:, 1], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("given", "threads"),
+    [({}, 8), ({"n_jobs": -1}, 8), ({"n_jobs": 3}, 3), ({"nthread": 2}, 2), ({"n_jobs": -3}, 6), ({"n_jobs": 99}, 8)],
+)
+def test_n_jobs_limits_the_threads_of_fit_and_predict(given, threads):
+    seen = []
+    with mock.patch.object(cores, "of_machine", lambda: 8), mock.patch.object(cores, "_listeners", []):
+        watch = [lambda _: seen.append(cores.allowed())]
+        estimator = HessboostRegressor(n_estimators=1, callbacks=watch, **given).fit(X, SCORE)
+        with mock.patch.object(_base, "predicted", lambda *_: seen.append(cores.allowed())):
+            estimator.predict(X)
+        assert (seen, cores.allowed()) == ([threads] * 2, 8)

@@ -44,7 +44,7 @@ def test_a_fold_has_the_bytes_of_training_with_its_rows_at_weight_zero():
 @pytest.mark.slow
 def test_a_link_that_returns_a_pytree():
     def found(link):
-        objective = hb.Objective(lambda margin, y, _: (margin - y) ** 2, link=link)
+        objective = hb.Objective(lambda margin, y, _: (margin - y.astype(np.float32)) ** 2, link=link)
         return hb.cross_validate(X, Y, hb.Config(objective=objective, max_leaves=4), hb.Hyper(), num_rounds=3, folds=2)
 
     margin = found(None).predictions
