@@ -19,7 +19,7 @@ from pallas_kernels.runtime import cores
 from pallas_kernels.runtime.lowerings import Unavailable
 
 PATH = Path(__file__).with_name("_library.abi3.so")
-_CALLS = (
+CALLS = (
     *("accumulate", "search", "route", "locate", "leaf_sums", "grow"),
     *("count_below", "add_rounds", "add_binned_rounds", "leaf_indices", "tree_shap"),
 )
@@ -34,7 +34,7 @@ def _loaded() -> ctypes.CDLL | str:
         # Until XLA's CPU client exists, JAX only queues a call, and one that it refuses would then break the client.
         jax.local_devices(backend="cpu")
         loaded = ctypes.CDLL(str(PATH))
-        for name in _CALLS:
+        for name in CALLS:
             handler = jax.ffi.pycapsule(getattr(loaded, f"hessboost_{name}"))
             jax.ffi.register_ffi_target(f"hessboost_{name}", handler, platform="cpu")
     except (OSError, AttributeError, RuntimeError) as error:

@@ -88,6 +88,16 @@ inline SparseRows ReadSparseRows(Index rows, Index features, HESSBOOST_SPARSE_RO
 
 inline std::atomic<int> most_threads{1};
 
+#ifdef __SANITIZE_THREAD__
+// ThreadSanitizer cannot see how XLA orders its calls and its pool's tasks, so here it gets an order that it can see.
+inline std::atomic<Index> calls{0};
+inline void NoteOrder() { ++calls; }
+inline void Schedule(ffi::ThreadPool& /*pool*/, std::function<void()> task) { std::thread(std::move(task)).detach(); }
+#else
+inline void NoteOrder() {}
+inline void Schedule(ffi::ThreadPool& pool, std::function<void()> task) { pool.Schedule(std::move(task)); }
+#endif
+
 template <class Parameter>
 struct Kind {};
 
@@ -109,9 +119,11 @@ template <class... Parameters>
 auto* MakeHandler(void (*function)(Team&, Parameters...)) {
   const auto guarded = [function](ffi::ThreadPool pool, Parameters... parameters) {
     try {
-      const auto borrow = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
+      const auto borrow = [&pool](std::function<void()> task) { Schedule(pool, std::move(task)); };
       Team team(borrow, std::min(static_cast<int>(pool.num_threads()), most_threads.load()));
+      NoteOrder();
       function(team, parameters...);
+      NoteOrder();
       return ffi::Error::Success();
     } catch (const std::bad_alloc&) {
       return ffi::Error(ffi::ErrorCode::kResourceExhausted, "The cpu backend ran out of memory.");

@@ -51,7 +51,8 @@ struct Sides {
 
 #ifdef __x86_64__
   // No compiler finds the instruction that compresses a vector. Returns the rows that it has dealt.
-  __attribute__((target("avx512f,avx512vl,avx512bw,popcnt"))) Index DealVectors(const int32_t* rows, const uint8_t* goes_left, Index count) {
+  __attribute__((target("avx512f,avx512vl,avx512bw,popcnt"))) Index DealVectors(const int32_t* rows,
+                                                                                const uint8_t* goes_left, Index count) {
     Sides next = *this;
     Index i = 0;
     for (; i + 16 <= count; i += 16) {
