@@ -140,7 +140,7 @@ def _rebind(run: _Run, config: Config, data: Dataset, adopted: bool) -> tuple[St
         faults = _faults_of_lookup(model, data.bins, lookup, foreign, first)
     first = jnp.where(foreign.any(), first, 0)
     faults |= flag(Fault.NO_MARGIN, (faults == 0) & (first > 0) & (data.margin is None)) | marked_faults(data)
-    origin, sums = binned.walk(model, data, lookup, first, run.config.backend)
+    origin, sums = binned.walk(model, data, lookup, first, config.backend)
     status = jnp.where(run.status == 0, faults, run.status)
     rest = {"first_walkable": first, "lookup": lookup, "began_from": run.began_from}
     return new_state(jnp.asarray(run.seed), config, data, model, sums, status, origin, **rest), faults

@@ -58,4 +58,4 @@ def bin_sparse(bins: Bins, x: Sparse) -> SparseRows:
 
 def hash_entries(rows: SparseRows) -> np.uint32:
     """A fingerprint that tells sparse rows from each other. It is not that of the same rows when packed."""
-    return np.uint32(zlib.crc32(np.asarray(rows.cells), zlib.crc32(np.asarray(rows.row_starts))) | 1)
+    return np.uint32(zlib.crc32(np.asarray(rows.cells).data, zlib.crc32(np.asarray(rows.row_starts).data)) | 1)

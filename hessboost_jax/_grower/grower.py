@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -127,7 +127,7 @@ class _Grow:
 def grow(plan: Plan, binned: BinnedRows, inputs: TreeInputs) -> GrownTree:
     """Grows a tree for each of `inputs`, which have a leading axis. `vmap` adds to that axis."""
 
-    def array(*shape: int, dtype: type = jnp.int32) -> jax.ShapeDtypeStruct:
+    def array(*shape: int, dtype: type = jnp.int32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype)
 
     size = plan.leaves
@@ -143,5 +143,5 @@ def grow(plan: Plan, binned: BinnedRows, inputs: TreeInputs) -> GrownTree:
     }
     result = GrownTree(
         BinnedTree(**fields), array(binned.words.shape[0]), array(2, plan.outputs, size, dtype=jnp.float32)
-    )  # type: ignore[arg-type]
+    )
     return call_members(_Grow(plan), binned, inputs, result)

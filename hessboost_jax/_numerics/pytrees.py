@@ -108,7 +108,7 @@ def off_mesh(tree: T) -> T:
 
     leaves, structure = jax.tree.flatten(tree)
     freed = list(map(free, leaves))
-    return tree if all(map(operator.is_, freed, leaves)) else structure.unflatten(freed)
+    return tree if all(map(operator.is_, freed, leaves)) else jax.tree.unflatten(structure, freed)
 
 
 def select(condition: jax.Array, chosen: T, other: T) -> T:

@@ -130,7 +130,7 @@ class Parent {
     const float left = Mul(pull_left, to_value), right = Mul(pull_right, to_value);
     const float loss = Loss(left, hess_left + penalty_) + Loss(right, hess_right + penalty_);
     const float held_left = Clip(left, low_, high_), held_right = Clip(right, low_, high_);
-    return {(held_left == held_right) & (loss > 0) ? 0 : gain + (loss_ - loss), held_left, held_right};
+    return {((held_left == held_right) & (loss > 0)) ? 0 : gain + (loss_ - loss), held_left, held_right};
   }
 
  private:
@@ -208,7 +208,7 @@ class Scorer {
       const bool monotone = formula_.monotone;
       for (Index i = 0; i < count; ++i) {
         const auto split = parent.Split<true>(grad_left[i], hess_left[i], grad_right[i], hess_right[i]);
-        gain[i] = !monotone | (Mul(sign, split.value_right - split.value_left) >= 0) ? split.gain : kNoGain;
+        gain[i] = (!monotone | (Mul(sign, split.value_right - split.value_left) >= 0)) ? split.gain : kNoGain;
       }
     } else {
       for (Index i = 0; i < count; ++i) {
@@ -230,7 +230,7 @@ class Scorer {
     int32_t top = 0;
     for (Index i = 0; i < count; ++i) {
       const float lighter = std::min(left[i], right[i]);
-      gain[i] = (lighter > 0) & (lighter >= least_weight) & (gain[i] > least_gain) ? gain[i] : kNoGain;
+      gain[i] = ((lighter > 0) & (lighter >= least_weight) & (gain[i] > least_gain)) ? gain[i] : kNoGain;
     }
     for (Index i = 0; i < count; ++i) top = std::max(top, BitCast<int32_t>(gain[i]));
     return top;

@@ -14,6 +14,9 @@ def search(
     """See the package."""
     if (form := getattr(score, "native_form", None)) is None:
         return xla.search(histograms, pairs, constraints, columns, score, outputs)
-    shape, arrays = (*pairs.shape[:2], 2, len(columns)), (histograms, pairs, constraints, columns, np.int32(form))
+    shape, arrays = (
+        (*pairs.shape[:2], 2, len(columns)),
+        (histograms, pairs, constraints, columns, np.array(form, np.int32)),
+    )
     results = native.shaped(*histograms.shape), native.shaped(*shape, dtype=jnp.float32), native.shaped(*shape)
     return tuple(native.call("search", results, *arrays, updates={0: 0}))

@@ -103,7 +103,7 @@ def test_any_shapes(calls, name):
 def test_a_wrong_type_or_rank_is_refused(calls, name):
     results, (first, *others) = calls[name][0]
     for wrong in (first.astype(np.int16), first[None]):
-        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="Wrong buffer (dtype|rank)"):
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"Wrong buffer (dtype|rank)"):
             run(name, results, [wrong, *others])
 
 
