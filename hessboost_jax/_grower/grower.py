@@ -131,7 +131,7 @@ def grow(plan: Plan, binned: BinnedRows, inputs: TreeInputs) -> GrownTree:
         return jax.ShapeDtypeStruct(shape, dtype)
 
     size = plan.leaves
-    fields = {name: array(size - 1) for name in ("feature", "cut", "left", "right")} | {
+    fields: dict[str, Any] = {name: array(size - 1) for name in ("feature", "cut", "left", "right")} | {
         "gain": array(size - 1, dtype=jnp.float32),
         "categories": array(size - 1, plan.category_words) if plan.category_words else None,
         "leaf_rows": array(size),

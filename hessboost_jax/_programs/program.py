@@ -16,7 +16,7 @@ import jax.extend.backend
 import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, SingleDeviceSharding
 from jax.stages import Compiled
 
 from hessboost_jax._numerics.pytrees import has_mesh
@@ -55,7 +55,7 @@ def on_one_device(leaf: Any) -> bool:
     """Whether an array is on the host or on one device, without a mesh."""
     if isinstance(leaf, jax.core.Tracer):
         return False
-    if not isinstance(leaf, jax.Array):
+    if isinstance(getattr(leaf, "sharding", None), SingleDeviceSharding) or not isinstance(leaf, jax.Array):
         return True
     return not isinstance(leaf.sharding, NamedSharding) and len(leaf.sharding.device_set) == 1
 
@@ -119,7 +119,7 @@ class Program(Generic[R]):
         leaves, structure = jax.tree.flatten([None if i in self._static else arg for i, arg in enumerate(args)])
         if not all(map(on_one_device, leaves)):
             return leaves, None
-        types = tuple((each.shape, each.dtype, each.weak_type) for each in map(jax.typeof, leaves))
+        types = tuple((each.shape, each.dtype, each.weak_type) for each in map(_type_of, leaves))
         static = tuple(args[i] for i in self._static)
         return leaves, _Call(static, structure, types, committed_device(leaves), naming.options())
 
@@ -179,6 +179,11 @@ class Program(Generic[R]):
         flat.__name__ = self._function.__name__ + (f"_{name[:8]}" if name else "")
         places = call.structure.unflatten(range(call.structure.num_leaves))
         return jax.jit(flat, donate_argnums=jax.tree.leaves([places[i] for i in self._donate]))
+
+
+def _type_of(leaf: Any) -> Any:
+    """`jax.typeof` also works out a sharding, which is slow beside a one-row prediction."""
+    return leaf.aval if hasattr(leaf, "aval") else jax.typeof(leaf)
 
 
 def _default_device() -> Any:
