@@ -24,6 +24,7 @@ nav:
       - scikit-learn.md
       - explaining.md
   - Devices:
+      - cpu.md
       - gpus.md
       - many-devices.md
       - metal.md
