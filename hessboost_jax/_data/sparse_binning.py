@@ -32,7 +32,7 @@ def _bins_of(bins: Bins, starts: np.ndarray, values: np.ndarray) -> np.ndarray:
     return found
 
 
-def _bin_counts(bins: Bins) -> np.ndarray:
+def bin_counts(bins: Bins) -> np.ndarray:
     """Each feature's bins, with the one for missing values."""
     counts = np.count_nonzero(np.asarray(bins.edges) != keys.BEYOND, axis=1) + 2
     if bins.levels is not None:
@@ -47,7 +47,7 @@ def bin_sparse(bins: Bins, x: Sparse) -> SparseRows:
     # As a matrix of differences from the usual bin, SciPy can drop the entries that have none, and transpose it.
     matrix.data = _bins_of(bins, matrix.indptr, matrix.data) - np.repeat(usual, np.diff(matrix.indptr))
     matrix.eliminate_zeros()
-    first_cells, lengths = np.cumsum([0, *_bin_counts(bins)], dtype=np.int32), np.diff(matrix.indptr)
+    first_cells, lengths = np.cumsum([0, *bin_counts(bins)], dtype=np.int32), np.diff(matrix.indptr)
     matrix.data += np.repeat(usual, lengths)
     entries = np.stack([matrix.indices, matrix.data], 1, dtype=np.int32)
     table = np.stack([matrix.indptr, first_cells, np.append(usual, 0)], 1, dtype=np.int32)

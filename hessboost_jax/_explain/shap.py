@@ -126,7 +126,7 @@ def explain(model: Model, x: Array, blocks: Blocks) -> Array:
     if model.max_rounds and keys.shape[0] != 0:
         result = jax.ShapeDtypeStruct((keys.shape[0], model.num_outputs, model.num_features + 1), jnp.float32)
         plain = functools.partial(_sum_trees, blocks=blocks)
-        values = cpu_choice.choose(native.sum_trees, plain, result, model, keys, wanted=blocks.in_cpp)
+        values = cpu_choice.choose(native.sum_trees, plain, result, model, keys, wanted=blocks.in_cpp, by_row=True)
     else:
         values = jnp.zeros((keys.shape[0], model.num_outputs, model.num_features + 1), jnp.float32)
     return finish_values(model, x, values, trusted)

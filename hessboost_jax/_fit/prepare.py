@@ -130,6 +130,7 @@ def prepare(
         config, members or [hyper], data, num_rounds, schedule, margin=margin, first_round=first_round
     )
     if sparse_runs.stays_sparse(config, checked, data, given.values()):
+        sparse_runs.check_room(config, data.bins)
         saved = checkpoint is not None
         data = sparse_runs.with_sparse_rows(data, checked, saved)
         sets = {name: sparse_runs.with_sparse_rows(rows, given[name][0], saved) for name, rows in sets.items()}

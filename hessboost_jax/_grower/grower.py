@@ -90,6 +90,15 @@ def grow_with(plan: Plan, backend: backends.Backend, binned: BinnedRows, inputs:
     return GrownTree(tree, leaf, floats.scale(totals, inputs.powers[..., None] - 32).swapaxes(1, 2))
 
 
+def check_histograms(cells: int) -> None:
+    """Refuses a tree whose histograms have too many int32 `cells`."""
+    if cells > MAX_HISTOGRAM_CELLS:
+        raise ValueError(
+            f"One tree's histograms would take {cells / 2**28:.2f} GiB, but must take under 8. "
+            "Lower max_leaves, max_depth or max_bins, or use fewer features."
+        )
+
+
 @dataclasses.dataclass(frozen=True)
 class _Grow:
     """`grow` once the platform is known. It is a dataclass so that equal plans share a compiled program."""
@@ -101,11 +110,8 @@ class _Grow:
         widened = dataclasses.replace(plan, width=plan.parallel_width)
         if backend.parallel and widened.histogram_cells <= MAX_HISTOGRAM_CELLS:
             plan = widened
-        if plan.histogram_cells > MAX_HISTOGRAM_CELLS and not isinstance(binned.words, SparseRows):
-            raise ValueError(
-                f"One tree's histograms would take {plan.histogram_cells / 2**28:.2f} GiB, but must take under 8. "
-                "Lower max_leaves, max_depth or max_bins, or use fewer features."
-            )
+        if not isinstance(binned.words, SparseRows):
+            check_histograms(plan.histogram_cells)
         if _in_one_call(plan, backend):
             return grow_with(plan, backend, binned, inputs)
         most = min(BATCH_CELLS // plan.histogram_cells, MAX_BATCH // plan.outputs) if backend.parallel else 1

@@ -83,7 +83,8 @@ def in_blocks(
         return function(padded, _copy_to_device(bare_rows(model.schema, x[own], size)), share)
 
     if batch == (size,) and work.rounds_axis is None:
-        return send(0)
+        # It may read the caller's own memory, which is free to change once this returns.
+        return jax.block_until_ready(send(0))
 
     def fetch(wanted: int) -> Any:
         # The last block overlaps the one before, which spares padding it. Cutting on the host compiles nothing.
@@ -106,12 +107,12 @@ def in_blocks(
     return jax.device_put(jax.tree.map(join, *in_threads(fetch, range(0, rows, size), threads)), device)
 
 
-def _copy_to_device(x: np.ndarray | Array) -> np.ndarray | Array:
-    """JAX copies several arrays to an accelerator at once, but each with one thread. The CPU needs no copy."""
-    if isinstance(x, jax.Array) or jax.default_backend() == "cpu":
-        return x
+def _copy_to_device(x: np.ndarray | Array) -> Array:
+    """JAX copies several arrays to an accelerator at once, but each with one thread."""
     pieces = min(x.nbytes // _PIECE_BYTES, len(x))
-    return jax.device_put(x) if pieces < 2 else _join(jax.device_put(np.array_split(x, pieces)))
+    if pieces < 2 or isinstance(x, jax.Array) or jax.default_backend() == "cpu":
+        return jax.device_put(x)
+    return _join(jax.device_put(np.array_split(x, pieces)))
 
 
 @program()

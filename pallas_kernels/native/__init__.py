@@ -18,7 +18,7 @@ from jax import Array
 from pallas_kernels.runtime import cores
 from pallas_kernels.runtime.lowerings import Unavailable
 
-PATH = Path(__file__).with_name("_library.abi3.so")
+PATH = min(Path(__file__).parent.glob("_library.*so"), default=Path(__file__).with_name("_library.so"))
 CALLS = (
     *("accumulate", "search", "route", "locate", "leaf_sums", "grow"),
     *("count_below", "add_rounds", "add_binned_rounds", "leaf_indices", "tree_shap"),

@@ -105,7 +105,7 @@ class Conditions {
   }
 
   template <class Vector>
-  static RowSet Above(Vector /*type*/, const RowInts& keys, int32_t threshold) {
+  HESSBOOST_INLINE static RowSet Above(Vector /*type*/, const RowInts& keys, int32_t threshold) {
     RowSet set;
     for (Index word = 0; word < RowSet::kWords; word += Vector::kSize) {
       typename Vector::Ints bits{};

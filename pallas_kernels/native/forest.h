@@ -89,8 +89,8 @@ class Forest {
   };
 
   template <class Vector>
-  static void FindCodes(Vector /*type*/, const Split* splits, Index count, const RowSet* sets, RowSet* from,
-                        RowInts& codes) {
+  HESSBOOST_INLINE static void FindCodes(Vector /*type*/, const Split* splits, Index count, const RowSet* sets,
+                                         RowSet* from, RowInts& codes) {
     from[0].words.fill(-1);
     from[count + 1].words.fill(0);
     for (Index number = 0; number < count; ++number) {

@@ -112,7 +112,7 @@ class Parent {
   bool is_general() const { return alpha_ != 0 || low_ != -kInfinity || high_ != kInfinity; }
 
   template <bool kGeneral>
-  Result Split(float grad_left, float hess_left, float grad_right, float hess_right) const {
+  HESSBOOST_INLINE Result Split(float grad_left, float hess_left, float grad_right, float hess_right) const {
     const float l1_left = kGeneral ? Clip(grad_left, -alpha_, alpha_) : 0;
     const float l1_right = kGeneral ? Clip(grad_right, -alpha_, alpha_) : 0;
     const float excess = kGeneral ? l1_ - (l1_left + l1_right) : 0;
@@ -182,7 +182,7 @@ class Scorer {
   float* gains() const { return terms_.data(); }
   float* weights(Index side) const { return &terms_[(1 + side) * formula_.outputs * kMost]; }
 
-  void ScoreOutput(Index output, Index count, float sign) {
+  HESSBOOST_INLINE void ScoreOutput(Index output, Index count, float sign) {
     std::array<float, kMost> grad_left, grad_right;
     float* __restrict gain = gains() + output * kMost;
     float* __restrict hess_left = weights(0) + output * kMost;
@@ -220,7 +220,7 @@ class Scorer {
   }
 
   // Returns the bits of the highest gain, which order as positive floats do; or 0.
-  int32_t Allow(Index count) {
+  HESSBOOST_INLINE int32_t Allow(Index count) {
     formula_.SumOutputs(gains(), kMost, count);
     formula_.MeanOutputs(weights(0), kMost, count);
     formula_.MeanOutputs(weights(1), kMost, count);

@@ -92,6 +92,9 @@ __attribute__((target("avx2"), flatten)) void WithAvx2(Loops loops) {
 }
 #endif
 
+// For a function that those loops call. Clang's `flatten` goes only one call deep.
+#define HESSBOOST_INLINE __attribute__((always_inline)) inline
+
 // Runs `loops(vector)`, which is inlined into one copy for each instruction set and vectorised there by the compiler.
 // What it captures by value cannot overlap the arrays that it writes.
 template <class Loops>

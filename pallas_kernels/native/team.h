@@ -30,11 +30,12 @@ class Team {
   using Borrow = std::function<void(std::function<void()>)>;
 
   Team() = default;
-  Team(Borrow borrow, int size) : borrow_(std::move(borrow)), size_(std::max(size, 1)) {}
+  Team(Borrow borrow, int size) : borrow_(std::move(borrow)), size_(std::max(size, 1)) { ++busy_; }
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
   ~Team() {
     if (board_) board_->over = true;
+    if (borrow_) --busy_;
   }
 
   Index size() const { return size_; }
@@ -96,10 +97,12 @@ class Team {
       return true;
     }
 
-    void Help() {
-      for (auto last = Clock::now(); !over && Clock::now() - last < kPatience; Pause()) {
-        while (TakeJob()) last = Clock::now();
+    void Help(Index most) {
+      ++busy_;
+      for (auto last = Clock::now(); !over && busy_ <= most && Clock::now() - last < kPatience; Pause()) {
+        while (busy_ <= most && TakeJob()) last = Clock::now();
       }
+      --busy_;
       --helpers;
     }
   };
@@ -114,9 +117,9 @@ class Team {
     if (!board_) board_ = std::make_shared<Board>();
     Board& board = *board_;
     // Before the jobs are posted, as borrowing may throw.
-    for (Index present = board.helpers; present < threads - 1; ++present) {
+    for (Index wanted = std::min(threads - 1 - board.helpers, size_ - busy_); wanted > 0; --wanted) {
       ++board.helpers;
-      borrow_([shared = board_] { shared->Help(); });
+      borrow_([shared = board_, most = size_] { shared->Help(most); });
     }
     board.job = &job;
     board.count = count;
@@ -129,6 +132,9 @@ class Team {
     }
     if (board.error) std::rethrow_exception(std::exchange(board.error, nullptr));
   }
+
+  // The callers and helpers of all teams. Calls that run at once share one limit, so helpers leave while it is passed.
+  static inline std::atomic<Index> busy_{0};
 
   Borrow borrow_;
   Index size_ = 1;

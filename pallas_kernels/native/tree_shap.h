@@ -42,7 +42,7 @@ class TreeShap {
   }
 
   // Adds the tree's values to `total` for `keys`. Both are [features, kShapRows].
-  void Add(const int32_t* keys, float* total) {
+  HESSBOOST_INLINE void Add(const int32_t* keys, float* total) {
     for (Index split = 0; split < count_; ++split) FindPull(split, keys + trees_.Feature(first_ + split) * kShapRows);
     for (Index point = 0; point < points_ && count_ > 0; ++point) {
       store_[0].fill(1);
@@ -63,7 +63,7 @@ class TreeShap {
 
   bool IsBelow(Index child, Index split) const { return child > split && child < count_; }
 
-  void FindPull(Index split, const int32_t* keys) {
+  HESSBOOST_INLINE void FindPull(Index split, const int32_t* keys) {
     const ShapSplit own = splits_[split];
     Block side;
     if (trees_.HasSet(first_ + split)) {
@@ -87,7 +87,7 @@ class TreeShap {
   }
 
   // The store has each split's chance of being reached, until the pass up puts its mean in that place.
-  void Down(Index split, Term term) {
+  HESSBOOST_INLINE void Down(Index split, Term term) {
     const float share = splits_[split].share;
     Block left, right;
     for (Index row = 0; row < kShapRows; ++row) {
@@ -99,7 +99,7 @@ class TreeShap {
     if (const Index child = trees_.right[first_ + split]; IsBelow(child, split)) store_[child] = right;
   }
 
-  void Up(Index split, Term term) {
+  HESSBOOST_INLINE void Up(Index split, Term term) {
     const ShapSplit own = splits_[split];
     const auto mean = [&](Index child, float value, Block& leaf) -> const float* {
       if (IsBelow(child, split)) return store_[child].data();

@@ -24,6 +24,7 @@ class _Choice:
     for_cpu: Callable[..., list[Array]]
     plain: Callable[..., list[Array]]
     results: list[Any]
+    by_row: bool
 
 
 _choose = Primitive("cpu_or_plain")
@@ -37,7 +38,14 @@ def _is_ordinary(array: Any) -> bool:
     return all(isinstance(size, int) for size in kind.shape) and not varies
 
 
-def choose(for_cpu: Callable[..., T], plain: Callable[..., T], results: Any, *args: Any, wanted: bool = True) -> T:
+def choose(
+    for_cpu: Callable[..., T],
+    plain: Callable[..., T],
+    results: Any,
+    *args: Any,
+    wanted: bool = True,
+    by_row: bool = False,
+) -> T:
     """`for_cpu(*args)` where the cpu backend can run, and else `plain(*args)`. Derivatives are those of `plain`.
 
     Args:
@@ -46,6 +54,8 @@ def choose(for_cpu: Callable[..., T], plain: Callable[..., T], results: Any, *ar
         results: A pytree of the shape and type of each result.
         args: Pytrees of all the arrays that the two read.
         wanted: If not, `plain` runs.
+        by_row: Whether the last array and the results have rows first, which are treated alone. Mapping that array
+            then only adds rows to one call.
     """
     arrays, inputs = jax.tree.flatten(args)
     # A process with an accelerator keeps the programs that it would have without the cpu backend.
@@ -58,7 +68,8 @@ def choose(for_cpu: Callable[..., T], plain: Callable[..., T], results: Any, *ar
         return lambda *arrays: jax.tree.leaves(function(*jax.tree.unflatten(inputs, arrays)))
 
     shapes, structure = jax.tree.flatten(results)
-    choice = _Choice(flat(for_cpu), flat(plain), [jax.core.ShapedArray(each.shape, each.dtype) for each in shapes])
+    types = [jax.core.ShapedArray(each.shape, each.dtype) for each in shapes]
+    choice = _Choice(flat(for_cpu), flat(plain), types, by_row)
     return jax.tree.unflatten(structure, _choose.bind(*arrays, choice=choice))
 
 
@@ -69,6 +80,13 @@ def _lower(platform: str | None, context: Any, *arrays: Any, choice: _Choice) ->
 
 def _batch(arrays: list[Array], axes: list[int | None], *, choice: _Choice) -> tuple[list[Array], list[int]]:
     size = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
+    if choice.by_row and isinstance(size, int) and size > 0 and set(axes[:-1]) <= {None}:
+        rows = jax.lax.collapse(jax.numpy.moveaxis(arrays[-1], axes[-1] or 0, 0), 0, 2)
+        results = [jax.ShapeDtypeStruct((rows.shape[0], *result.shape[1:]), result.dtype) for result in choice.results]
+        found = choose(choice.for_cpu, choice.plain, results, *arrays[:-1], rows, by_row=True)
+        return [each.reshape(size, *own.shape) for each, own in zip(found, choice.results, strict=True)], [0] * len(
+            found
+        )
     results = [jax.ShapeDtypeStruct((size, *result.shape), result.dtype) for result in choice.results]
     for_cpu, plain = (jax.vmap(way, tuple(axes)) for way in (choice.for_cpu, choice.plain))
     return choose(for_cpu, plain, results, *arrays), [0] * len(results)

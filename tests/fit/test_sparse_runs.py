@@ -94,3 +94,9 @@ def test_a_checkpoint_passes_between_the_two_forms(tmp_path, monkeypatch):
     x[5, 0] = 0
     with pytest.raises(ValueError, match="X differs"):
         hb.fit(sparse.csr_array(x), y, hyper=HYPER, num_rounds=9, checkpoint=tmp_path)
+
+
+def test_histograms_that_would_not_fit_are_refused():
+    x = sparse.csr_array((np.ones(50), (np.arange(50), np.arange(50))), (50, 2**17))
+    with pytest.raises(ValueError, match=r"histograms would take 8\.00 GiB"):
+        hb.fit(x, np.arange(50), hb.Config(max_leaves=4096), max_bins=2)

@@ -195,3 +195,12 @@ def test_limits_on_threads(monkeypatch):
     monkeypatch.setenv(cores.VARIABLE, "-1")
     with pytest.raises(ValueError, match="HESSBOOST_JAX_THREADS must be a whole number from 1 up; got '-1'"):
         cores.allowed()
+
+
+def test_mapped_rows_share_one_call():
+    x = runs.table(1000, 0)[0]
+    model = forests.random_model(hb.fit_bins(x[:300], categorical=(4, 6)), rounds=7)
+    rows = x[:70].reshape(2, 35, -1)
+    lowered = jax.jit(jax.vmap(jax.vmap(lambda row: hb.predict(model, row)), 1)).lower(rows)
+    assert "while" not in lowered.as_text() and "hessboost_count_below" in lowered.as_text()
+    np.testing.assert_array_equal(lowered.compile()(rows), np.asarray(hb.predict(model, rows)).swapaxes(0, 1))

@@ -164,3 +164,17 @@ def test_device_rows_need_no_implicit_transfer():
     with jax.transfer_guard("disallow"):
         found = hb.predict(on_device, rows, offset=shift)
     np.testing.assert_array_equal(found, walk(model, x, 0, 5) + np.float32(offset))
+
+
+def test_the_caller_may_reuse_its_rows_at_once():
+    """JAX reads an aligned array in place, and a batch of a block's size is sent as it is."""
+    x = runs.table(4096, 0)[0]
+    model, room = forests.random_model(hb.fit_bins(x), rounds=200), np.zeros(x.size + 16, np.float32)
+    rows = room[-room.ctypes.data % 64 // 4 :][: x.size].reshape(x.shape)
+    expected = np.asarray(hb.predict(model, x))
+    for _ in range(10):
+        rows[:] = x
+        with jax.transfer_guard_host_to_device("disallow"):
+            found = hb.predict(model, rows)
+        rows[:] = 0
+        np.testing.assert_array_equal(found, expected)
