@@ -148,6 +148,11 @@ def refuse_other_model(model: Model, config: Config, head: OutputSpec, max_round
             f"model has objective={old.objective!r} with the {old.link} link (slope {old.slope}), but config has "
             f"objective={head.objective!r} with the {head.link} link (slope {head.slope}). Give the model's settings."
         )
+    if {old.objective, head.objective} == {"cox", "aft"}:
+        raise ValueError(
+            f"model has objective={old.objective!r}, and config has {head.objective!r}. The margins of 'cox' rise "
+            "with the risk, and those of 'aft' with the time."
+        )
     if (model.leaves.shape[1], model.leaves.shape[3]) != _round_shape(config, head):
         raise ValueError(f"model was trained with vector_leaves={not config.vector_leaves}; set the same in config.")
     if model.averaged != mode_of(config).averaged:

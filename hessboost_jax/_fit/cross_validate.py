@@ -71,8 +71,8 @@ def cross_validate(
     Args:
         hypers: One `Hyper`, a list of them, or the result of `grid`.
         folds: Their number; or each row's fold, from 0.
-        split: How rows are dealt: "plain" shuffles, "stratified" also balances the labels, and "group" keeps groups
-            whole. By default it is "group" if `group` is given, and else "plain".
+        split: How rows are dealt: "plain" shuffles, "stratified" also balances the labels or the events, and
+            "group" keeps groups whole. By default it is "group" if `group` is given, and else "plain".
         group: One id per row. The rows of a group or a query always share a fold.
         seed: For the folds too.
         patience: A member stops once the mean of the first metric over its folds has not improved for so many rounds.
@@ -120,7 +120,8 @@ def cross_validate(
     config, data = given.config, given.data
     objective, weight = resolve_objective(config, data), host_weights(data.weight, data.num_rows)
     groups = None if data.queries is None else np.asarray(data.queries.of_row)
-    fold = assign_folds(folds, split, data.y, groups, weight > 0, seed)
+    strata = data.y if objective.survival is None else np.asarray(objective.survival.events(data.y), np.int32)
+    fold = assign_folds(folds, split, strata, groups, weight > 0, seed)
     count = int(fold.max()) + 1
     scorers = _scorers(run.metrics, objective, config, data, fold)
 

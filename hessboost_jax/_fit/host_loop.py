@@ -101,6 +101,12 @@ def _model(run: Run, state: State, rounds: int | None = None) -> Model:
     return jax.device_put(unpad(state.model, run, rounds))
 
 
+def _as_given(run: Run, curves: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """One set's curves in the order of the metrics. JAX sorts them, unless the host puts them together."""
+    names = () if run.host_metrics else (getattr(metric, "name", metric) for metric in run.metrics or ())
+    return {str(name): curves[str(name)] for name in names if name in curves} | curves
+
+
 def _watched_set(run: Run, position: Position) -> int:
     """The number of the set that early stopping follows.
 
@@ -109,7 +115,7 @@ def _watched_set(run: Run, position: Position) -> int:
     """
     watched, best = int(early_stopping.watched_set(run.data, tuple(run.valid.values()))), position.state.best
     if watched and position.done and (rounds := int(best.rounds) - run.first_round) > 0:
-        scores = [next(iter(curves.values()))[rounds - 1] for curves in position.history.values()]
+        scores = [next(iter(_as_given(run, curves).values()))[rounds - 1] for curves in position.history.values()]
         if abs(scores[0]) == abs(float(best.score)) != abs(scores[watched]):
             return 0
     return watched
@@ -117,7 +123,7 @@ def _watched_set(run: Run, position: Position) -> int:
 
 def _rounds_of(run: Run, chunk: Chunk, watched: int) -> Iterator[tuple[int, Round]]:
     """For the callbacks: each round of a call, and the rounds that were done with it."""
-    history = chunk.end.history
+    history = {name: _as_given(run, curves) for name, curves in chunk.end.history.items()}
 
     def model(done: int) -> Model:
         return _model(run, chunk.at(done).state)

@@ -12,7 +12,7 @@ from hessboost_jax._boosting import validation
 from hessboost_jax._boosting.state import State
 from hessboost_jax._data import row_arrays
 from hessboost_jax._data.dataset import Dataset
-from hessboost_jax._objectives.metrics import Metric, _weight_passing, resolve_metrics
+from hessboost_jax._objectives.metrics import EstimatorMetric, Metric, _weight_passing, resolve_metrics
 from hessboost_jax._objectives.resolved import ResolvedObjective
 from hessboost_jax._settings import functions
 from hessboost_jax._settings.config import Config
@@ -63,7 +63,8 @@ def scores_of(metrics: Sequence[Metric], state: State, padded: Dataset, sums: Ar
 
 
 def _call(metric: Metric, prediction: Any, y: Any, weight: np.ndarray) -> Any:
-    function, way = functions.prediction_first(metric.function), str(_weight_passing(metric.function))
+    function = functions.prediction_first(metric.function, isinstance(metric, EstimatorMetric))
+    way = str(_weight_passing(metric.function))
     if way == "third":
         return function(prediction, y, weight)
     return function(prediction, y, **{} if way == "never" else {way: weight})

@@ -11,6 +11,7 @@ import numpy as np
 from hessboost_jax._formats.exchange import listing, neutral_tree, sources
 from hessboost_jax._formats.exchange.lightgbm_writer import to_lightgbm
 from hessboost_jax._model.model import Model
+from hessboost_jax._objectives.links import DISTRIBUTIONS
 from hessboost_jax._settings.hyper import Hyper
 
 
@@ -29,8 +30,8 @@ def to_shap(model: Model) -> Any:
         10
     """
     listing.check_model(model, "to_shap")
-    if model.head.link == "custom":
-        model = model.replace(head=dataclasses.replace(model.head, link="identity", function=None))
+    if model.head.link in ("custom", *DISTRIBUTIONS):
+        model = model.replace(head=dataclasses.replace(model.head, objective="custom", link="identity", function=None))
     if model.schema.categorical:
         return _as_booster(model)
     head, rounds = model.head, listing.rounds_of(model)

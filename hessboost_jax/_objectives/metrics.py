@@ -88,6 +88,13 @@ class Metric:
             vars(self)[flag] = checks.flag(flag, getattr(self, flag))
 
 
+class EstimatorMetric(Metric):
+    """A bare function that an estimator was given. LightGBM's and XGBoost's estimators pass the label first.
+
+    So do ours, unless its names say otherwise or it is this library's own kind: a JAX function of three arguments.
+    """
+
+
 def _weight_passing(function: Callable[..., Any]) -> str | None:
     """How a metric takes weights: "third", by a keyword, or "never". None if it cannot be called as a metric."""
     try:
@@ -166,7 +173,8 @@ def resolve_metrics(metrics: Any, objective: ResolvedObjective, config: Config, 
 
 
 def _own(metric: Metric, objective: ResolvedObjective, data: Dataset) -> Scorer:
-    function, way = functions.prediction_first(metric.function), str(_weight_passing(metric.function))
+    way = str(_weight_passing(metric.function))
+    function = functions.prediction_first(metric.function, isinstance(metric, EstimatorMetric) and way != "third")
     if way == "never" and is_weighted(data):
         raise TypeError(
             f"Metric {metric.name!r} takes no weights, but these rows have some, as the folds of cross_validate always "

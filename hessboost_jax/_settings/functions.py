@@ -18,11 +18,16 @@ _PREDICTION_WORDS = re.compile(r"p|y?(hat|pred.*|prob.*|scores?|margins?|logits?
 _NEUTRAL_WORDS = {"y", "ys", "ground", "values", "test", "val", "valid", "train", "eval"}
 
 
-def _names_label_first(first: str, second: str) -> bool:
-    """Only on clear evidence: some give `y` to a model's output, and `log_target` may be what a margin stands for."""
+def _names_label_first(first: str, second: str, usually: bool) -> bool:
+    """Only on clear evidence: some give `y` to a model's output, and `log_target` may be what a margin stands for.
+
+    Where the label is `usually` first, the evidence must be for the other order.
+    """
     ours, theirs = (
         set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())) for name in (first, second)
     )
+    if usually:
+        return not any(map(_PREDICTION_WORDS.fullmatch, ours)) and not _names_label_first(second, first, False)
     if not ours or not all(map(_LABEL_WORDS.fullmatch, ours - _NEUTRAL_WORDS)):
         return False
     if any(map(_PREDICTION_WORDS.fullmatch, theirs)):
@@ -30,14 +35,14 @@ def _names_label_first(first: str, second: str) -> bool:
     return bool(ours - _NEUTRAL_WORDS) and not any(map(_LABEL_WORDS.fullmatch, theirs))
 
 
-def prediction_first(function: Callable[..., Any]) -> Callable[..., Any]:
+def prediction_first(function: Callable[..., Any], label_usually_first: bool = False) -> Callable[..., Any]:
     """`function` as one of (prediction, label, ...), even if it names the label first, as scikit-learn's do."""
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):  # It has no signature.
         return function
     names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    if len(names) < 2 or not _names_label_first(*names[:2]):
+    if len(names) < 2 or not _names_label_first(names[0], names[1], label_usually_first):
         return function
     return lambda prediction, label, *rest, **named: function(label, prediction, *rest, **named)
 

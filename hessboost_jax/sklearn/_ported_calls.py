@@ -71,7 +71,8 @@ def read_call(given: Given, callbacks: Any, ported: Mapping[str, Any], has_sets:
                 if any(each is not None for each in (callback.metric_name, callback.data, callback.maximize)):
                     raise ValueError(
                         "EarlyStopping's metric_name, data_name and maximize are not supported; leave them out. Early "
-                        "stopping follows the last of eval_metric, on the first set that is not the training set."
+                        "stopping follows the first of fit's eval_metric, or else the last of the constructor's, on "
+                        "the first set that is not the training set."
                     )
                 _stop_early(given, callback.rounds, callback._min_delta, "EarlyStopping")
             case ("lightgbm", "_LogEvaluationCallback") | ("xgboost", "EvaluationMonitor"):

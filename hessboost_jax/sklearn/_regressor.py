@@ -6,12 +6,17 @@ from typing import Any, Unpack
 
 import numpy as np
 from sklearn.base import RegressorMixin
+from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_array, column_or_1d
 
+from hessboost_jax._data import row_arrays
 from hessboost_jax._formats.param_names import LEVEL_NAMES, XGBOOST
+from hessboost_jax._objectives import concordance
 from hessboost_jax._objectives.builtin import DEFINITIONS, names_where
+from hessboost_jax._objectives.links import DISTRIBUTIONS
+from hessboost_jax._programs.program import program
 from hessboost_jax._settings.hyper import Hyper
-from hessboost_jax._typing import Features
+from hessboost_jax._typing import ArrayLike, Features
 from hessboost_jax._warnings import warn
 from hessboost_jax.sklearn._base import Estimator, as_numbers, as_weights, settle_objective
 from hessboost_jax.sklearn._evaluation import EvalSet
@@ -20,6 +25,7 @@ from hessboost_jax.sklearn._prediction import PredictOptions
 from hessboost_jax.sklearn._translation import Given
 
 _OBJECTIVES = names_where(lambda each: each.kind not in ("classification", "ranking"))
+_concordance = program()(concordance.index)
 
 
 @takes_ported_names
@@ -56,7 +62,7 @@ class HessboostRegressor(RegressorMixin, Estimator):
         if given.library == XGBOOST and (setting is None or values.keys() & LEVEL_NAMES.keys()):
             setting = "reg_alpha"
         if setting is None:
-            readers = " and ".join(map(repr, sorted(names_where(lambda each: each.alpha), reverse=True)))
+            readers = ", ".join(map(repr, sorted(names_where(lambda each: each.alpha), reverse=True)))
             warn(f"alpha counts only for {readers}. The L1 penalty is reg_alpha.")
         else:
             given.move("alpha", setting, values["alpha"])
@@ -70,6 +76,24 @@ class HessboostRegressor(RegressorMixin, Estimator):
     def predict(self, X: Features, **options: Unpack[PredictOptions]) -> np.ndarray:
         """[rows], or [rows, outputs]; or what `raw_score`, `pred_leaf` or `pred_contrib` asks for, as in LightGBM."""
         return self._predict(X, **options)
+
+    def score(self, X: Features, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """R². For a distribution it is that of the mean, and for survival the score is the concordance index."""
+        predicted, head = self.predict(X), self.model_.head
+        if head.link in DISTRIBUTIONS:
+            mean, sd = predicted.T
+            predicted = np.exp(mean + sd**2 / 2) if head.link == "lognormal" else mean
+        if head.objective not in DEFINITIONS or (survival := DEFINITIONS[head.objective].survival) is None:
+            return r2_score(y, predicted, sample_weight=sample_weight)
+        labels = self._row_arrays(EvalSet(X, y, None, None), False)[0].astype(np.float32)
+        if labels.shape != (len(predicted), 2):
+            raise ValueError(f"y must have shape [{len(predicted)}, 2]: {survival.columns}; got {labels.shape}.")
+        weight = as_weights(sample_weight, len(labels)).astype(np.float32)
+        row_arrays.refuse_rows(
+            "y", labels, survival.rule.holds(labels), survival.rule.words, row_arrays.counted(weight)
+        )
+        risk = self.predict(X, raw_score=True).astype(np.float32) * (-1 if head.objective == "aft" else 1)
+        return float(_concordance(risk, *survival.bounds(labels), weight))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -18,7 +18,7 @@ from hessboost_jax._formats import param_names as names
 from hessboost_jax._formats import param_values
 from hessboost_jax._formats.param_draft import CONFIG_FIELDS, Draft
 from hessboost_jax._objectives.builtin import DEFINITIONS
-from hessboost_jax._objectives.metrics import Metric
+from hessboost_jax._objectives.metrics import EstimatorMetric, Metric
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import RANGES, Hyper
@@ -35,6 +35,8 @@ _IMPORTANCE_KINDS: dict[str, ImportanceKind] = {
 }
 _RENAMED = {"boosting": "boosting_type", "max_leaves": "num_leaves"}
 _ONLY_OURS = tuple(DEFINITIONS.keys() - names.OBJECTIVES.keys())
+_LIGHTGBM_DEFAULTS = {"reg_lambda": 0, "subsample_freq": 0, "max_leaves": 31}
+"""Those that are not ours. An alias overrides them too, as `get_params` of its estimators lists them beside one."""
 _PASSED_ON = ("missing", "categorical", "base_score", "callbacks")
 
 
@@ -54,9 +56,14 @@ class Given(Draft):
 def read(estimator: Parameters, columns: Columns) -> Given:
     """The parameters that are not left at their defaults. Two that set one thing to different values are an error."""
     given, own = Given(), next(cls for cls in type(estimator).__mro__ if cls.__module__.startswith(__package__))
+    aliased = {names.KEYS.get(name) for name in estimator._ported if getattr(estimator, name) is not None}
     for field in dataclasses.fields(estimator):
-        if not _is_default(value := getattr(estimator, field.name), getattr(own, field.name, None)):
-            given.declared.add(key := names.KEYS.get(field.name, field.name))
+        key, value = names.KEYS.get(field.name, field.name), getattr(estimator, field.name)
+        if key in aliased and _is_default(value, _LIGHTGBM_DEFAULTS.get(key)):
+            continue
+        value = 0 if key == "subsample_freq" and value is None else value
+        if not _is_default(value, getattr(own, field.name, None)):
+            given.declared.add(key)
             _read_declared(given, key, field.name, columns.by_position(key, field.name, value))
     for name in estimator._ported:
         if (value := getattr(estimator, name)) is not None:
@@ -100,11 +107,15 @@ def _read_ported(given: Given, name: str, value: Any, own: type) -> None:
         shared.read(given, name, value)
 
 
+def _with_functions(metrics: Any) -> list[Any]:
+    return [EstimatorMetric(each) if callable(each) else each for each in listed(metrics)]
+
+
 def _put_metrics(given: Given, name: str, value: Any) -> None:
     """Names in any of the peers' forms, and functions."""
     read = [
         (each,) if callable(each) or isinstance(each, Metric) else param_values.metrics(name, each) or ()
-        for each in listed(value)
+        for each in _with_functions(value)
     ]
     if metrics := sum(read, ()):
         given.put("metrics", metrics, name)
@@ -145,6 +156,8 @@ def settings(given: Given, metrics: Any, has_sets: bool) -> tuple[Config, Hyper,
 
 def _tree_size(given: Given) -> None:
     values = given.values
+    if given.given.get("max_leaves") == "max_leaves" and values["max_leaves"] == 0 and "max_depth" not in values:
+        del values["max_leaves"]  # XGBoost's default, which leaves the size to its default depth.
     if given.given.get("growth") == "grow_policy" or values.get("max_leaves") == 0:
         shared.tree_size(given, None)
         return
@@ -155,12 +168,13 @@ def _tree_size(given: Given) -> None:
 
 def _metrics(given: Given, of_fit: Any) -> Any:
     """Those of `fit`, and then those of the constructor, as in LightGBM."""
-    values, first = given.values, listed(of_fit)
+    values, first = given.values, _with_functions(of_fit)
+    library = names.OWNERS.get(given.given.get("metrics", ""), names.LIGHTGBM)
     if "eval_at" in values:
-        values["metrics"], first = (*first, *values.get("metrics", ())) or ("ndcg",), ()
+        values["metrics"], first, library = (*first, *values.get("metrics", ())) or ("ndcg",), [], names.LIGHTGBM
     if "metrics" not in values:
-        return of_fit
-    shared.metrics(given, names.OWNERS.get(given.given.get("metrics", ""), names.LIGHTGBM))
+        return None if of_fit is None else first
+    shared.metrics(given, library)
     return [*first, *(metric for metric in values["metrics"] if metric not in first)]
 
 

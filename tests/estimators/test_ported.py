@@ -67,6 +67,9 @@ def test_a_peers_own_parameters_train(peer, kind, y):
     [
         ({"eta": 0.3, "lambda": 2, "gamma": 1}, {"learning_rate": 0.3, "reg_lambda": 2, "min_split_gain": 1}),
         ({"learning_rate": 0.1, "eta": 0.3}, {"learning_rate": 0.3}),
+        ({"reg_lambda": 0.0, "lambda_l2": 3, "num_leaves": 31, "max_leaves": 8}, {"reg_lambda": 3, "num_leaves": 8}),
+        ({"subsample": 0.5, "subsample_freq": 0, "bagging_freq": 2}, {"subsample": 0.5, "subsample_freq": 2}),
+        ({"max_leaves": 0}, {}),
         ({"learning_rate": 0.3, "eta": "0.3", "shrinkage_rate": None}, {"learning_rate": 0.3}),
         (
             {"min_data_in_leaf": 5, "num_trees": 7.0, "seed": 3},
@@ -329,3 +332,54 @@ def test_n_jobs_limits_the_threads_of_fit_and_predict(given, threads):
         with mock.patch.object(_base, "predicted", lambda *_: seen.append(cores.allowed())):
             estimator.predict(X)
         assert (seen, cores.allowed()) == ([threads] * 2, 8)
+
+
+def test_subsample_freq_of_none_never_samples():
+    with pytest.warns(UserWarning, match="no effect here: subsample"):
+        assert settings_of(HessboostClassifier(subsample=0.5, subsample_freq=None))["hyper"]["subsample"] == 1
+
+
+def test_fits_metric_decides_beside_eval_at():
+    ranker, queries = (
+        HessboostRanker(eval_metric="map", early_stopping_rounds=2),
+        {"group": [301], "eval_group": [[77]]},
+    )
+    found = settings_of(
+        ranker, 1 * YES, eval_set=[(VALID[0], VALID[1] > 0)], eval_metric="ndcg", eval_at=[3], **queries
+    )
+    assert found["metrics"] == ["ndcg@3", "map@3"]
+
+
+@pytest.mark.parametrize(
+    ("function", "label_first"),
+    [
+        (lambda a, b, w: ("gap", float((a - b).mean()), False), True),
+        (lambda preds, b: float((preds - b).mean()), False),
+        slow(lambda a, b: (a - b).mean(), True),
+        slow(lambda a, b, w: (a - b).mean(), False),
+    ],
+)
+def test_a_function_gets_the_label_first_as_in_the_peers(function, label_first):
+    estimator = HessboostRegressor(n_estimators=1).fit(X, SCORE, eval_set=[(X, SCORE + 5)], eval_metric=function)
+    assert list(estimator.best_score_["valid_0"].values()) == [pytest.approx(5 if label_first else -5, abs=0.01)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", ["normal", "lognormal", "survival:cox", "survival:aft"])
+def test_distributions_and_survival_score_and_explain(objective):
+    time, event, x = np.exp(SCORE / 2), np.arange(301) % 4 > 0, np.nan_to_num(X)
+    y = {"survival:cox": np.c_[time, event], "survival:aft": np.c_[time, np.where(event, time, np.inf)]}.get(objective)
+    estimator = HessboostRegressor(objective=objective, n_estimators=5, categorical_feature=[5])
+    found, predicted = (
+        estimator.fit(x, time if y is None else y).score(x, time if y is None else y),
+        estimator.predict(x),
+    )
+    if y is None:
+        mean = predicted[:, 0] if objective == "normal" else np.exp(predicted[:, 0] + predicted[:, 1] ** 2 / 2)
+        expected = 1 - np.mean((mean - time) ** 2) / time.var()
+    else:
+        risk = predicted if objective == "survival:cox" else -predicted
+        expected = (np.sign(risk[event, None] - risk)[time > time[event, None]].mean() + 1) / 2
+    assert found == pytest.approx(expected, abs=1e-6)  # Float32.
+    margins = estimator.to_shap().predict(x, raw_score=True)
+    np.testing.assert_allclose(margins, estimator.predict(x, raw_score=True), atol=1e-5)

@@ -179,3 +179,9 @@ def test_early_stopping_on_the_host_counts_on_across_a_resume(tmp_path):
 def test_bad_input_is_refused(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fit(**options)
+
+
+def test_a_rounds_score_is_the_first_metric_given():
+    seen = []
+    history = fit(metrics=["rmse", "mae"], num_rounds=2, callbacks=seen.append)[1]
+    assert [round.score for round in seen] == history["rmse"].tolist() != history["mae"].tolist()

@@ -255,3 +255,16 @@ def test_refit_gives_the_same_model_and_has_derivatives(config):
     np.testing.assert_allclose(margins(0.0), hb.predict(model, X, raw=True), atol=1e-6)
     expected = SCORE @ (margins(0.01) - margins(-0.01)) / 0.02
     np.testing.assert_allclose(jax.grad(lambda shift: np.float32(SCORE) @ margins(shift))(0.0), expected, rtol=0.01)
+
+
+@pytest.mark.slow
+def test_folds_share_the_events_and_the_two_objectives_do_not_mix():
+    x, score = runs.table(90, 0)
+    y, cox = np.stack([np.exp(score), np.arange(90) < 6], 1), hb.Config(objective="cox")
+    fold = hb.cross_validate(x, y, cox, num_rounds=1, folds=3, split="stratified").fold
+    assert np.bincount(fold[:6]).tolist() == [2, 2, 2]
+    model = hb.fit(x, y, cox, num_rounds=1)
+    with pytest.raises(ValueError, match="margins of 'cox' rise with the risk"):
+        hb.fit(x, y[:, [0, 0]], hb.Config(objective="aft"), model=model)
+    with pytest.raises(ValueError, match="cox"):
+        hb.conformal(model, x, y[:, 0])
