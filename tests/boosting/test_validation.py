@@ -1,6 +1,7 @@
 """Validation sets, early stopping and warm starts."""
 
 import collections
+import functools
 
 import jax
 import numpy as np
@@ -90,15 +91,17 @@ def test_early_stopping_passes_over_the_training_set():
     assert_same_bytes(training_rows_first(), runs.fit("regression", hyper=HASTY, patience=3))
 
 
-def test_a_checkpoint_with_a_best_score_of_the_training_set_ends_by_that_set(tmp_path, monkeypatch):
+@pytest.mark.parametrize("metrics", [None, runs.slow(["rmse", "mae"])])
+def test_a_checkpoint_with_a_best_score_of_the_training_set_ends_by_that_set(tmp_path, monkeypatch, metrics):
     pytest.importorskip("orbax.checkpoint")
+    fit = functools.partial(training_rows_first, metrics=metrics)
     with monkeypatch.context() as patch:
         patch.setattr(early_stopping, "watched_set", lambda *_: 0)
-        expected = training_rows_first(num_rounds=20)
-        training_rows_first(num_rounds=3, checkpoint=tmp_path / "first")
-    assert_same_bytes(training_rows_first(num_rounds=20, checkpoint=tmp_path / "first"), expected)
-    training_rows_first(num_rounds=3, checkpoint=tmp_path / "second")
-    assert_same_bytes(training_rows_first(checkpoint=tmp_path / "second"), training_rows_first())
+        expected = fit(num_rounds=20)
+        fit(num_rounds=3, checkpoint=tmp_path / "first")
+    assert_same_bytes(fit(num_rounds=20, checkpoint=tmp_path / "first"), expected)
+    fit(num_rounds=3, checkpoint=tmp_path / "second")
+    assert_same_bytes(fit(checkpoint=tmp_path / "second"), fit())
 
 
 def test_which_sets_are_the_training_set():
