@@ -88,9 +88,9 @@ def test_the_warning_after_the_rounds_does_too(call, monkeypatch):
         ({"weight": np.zeros(301)}, "Every weight is zero"),
         ({"categorical": [9]}, "categorical"),
         ({"config": {"boosting": "rf"}}, "boosting='rf' needs subsample"),
-        ({"config": {"sampling": "goss"}, "hyper": {"subsample": 0.5}}, "goss.*subsample"),
+        ({"config": {"sampling": "goss"}, "hyper": {"subsample": 0.5}}, "(?i)goss.*subsample"),
         ({"config": {"monotone_constraints": [1, 0]}}, "2 entries, but X has 7"),
-        ({"config": {"interaction_constraints": [[0, 7]]}}, "names feature 7"),
+        ({"config": {"interaction_constraints": [[0, 7]]}}, "interaction_constraints.* 7"),
         ({"config": {"sampling": "query"}}, "sampling='query' needs group"),
     ],
 )

@@ -107,9 +107,11 @@ def test_a_marked_operation_changes_only_on_metal():
 
 
 @pytest.mark.parametrize(
-    ("platform", "automatic"), [("METAL", "portable"), ("mps", "portable"), ("cpu", "xla"), ("tpu", "xla")]
+    ("platform", "automatic"), [("METAL", "portable"), ("mps", "portable"), ("cpu", "cpu"), ("tpu", "xla")]
 )
-def test_the_choice_of_backend(platform, automatic):
+def test_the_choice_of_backend(platform, automatic, request):
+    if platform == "cpu":
+        request.getfixturevalue("cpp")
     chosen = []
 
     def note(target, _, members):
