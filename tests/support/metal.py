@@ -259,6 +259,7 @@ def lowering_for_the_cpu_as_for_metal(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(metal, "METAL_PLATFORMS", ("cpu",))
         patch.setattr(backends, "choose", lambda *_: portable_backend)
+        patch.setattr(dispatch.Target, "calls_cpp", False)
         jax.clear_caches()
         try:
             yield
