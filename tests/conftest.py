@@ -81,6 +81,17 @@ def _no_kept_programs_of_patched_code(request):
         request.getfixturevalue("monkeypatch").setenv("HESSBOOST_JAX_CACHE", "off")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _room_for_memory_maps():
+    """JAX holds every executable of a `jit`, and XLA crashes once their maps reach Linux's limit of 65,530."""
+    maps = pathlib.Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        import jax
+
+        jax.clear_caches()
+        gc.collect()
+
+
 @pytest.fixture(scope="session")
 def cpp():
     """The cpu backend's library. A build that failed is an error, and no reason to skip."""
