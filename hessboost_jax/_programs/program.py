@@ -16,7 +16,7 @@ import jax.extend.backend
 import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, SingleDeviceSharding
+from jax.sharding import NamedSharding
 from jax.stages import Compiled
 
 from hessboost_jax._numerics.pytrees import has_mesh
@@ -55,7 +55,7 @@ def on_one_device(leaf: Any) -> bool:
     """Whether an array is on the host or on one device, without a mesh."""
     if isinstance(leaf, jax.core.Tracer):
         return False
-    if isinstance(getattr(leaf, "sharding", None), SingleDeviceSharding) or not isinstance(leaf, jax.Array):
+    if not isinstance(leaf, jax.Array):
         return True
     return not isinstance(leaf.sharding, NamedSharding) and len(leaf.sharding.device_set) == 1
 
