@@ -271,3 +271,9 @@ def level_numbers(levels: Array, columns: Array) -> Array:
     feature = jnp.arange(len(levels), dtype=jnp.int32)[None]
     place = jnp.minimum(keys.count_below(levels, feature, columns), levels.shape[1] - 1)
     return jnp.where(levels[feature, place] == columns, place + 1, 0)
+
+
+def host_level_numbers(levels: np.ndarray, column: np.ndarray) -> np.ndarray:
+    """`level_numbers` for one feature, in NumPy."""
+    place = np.minimum(np.searchsorted(levels, column), len(levels) - 1)
+    return np.where(levels[place] == column, place + 1, 0)

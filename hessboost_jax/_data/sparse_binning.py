@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 
 from hessboost_jax._data.bins import Bins
-from hessboost_jax._data.schema import column_keys, float_keys, narrow
+from hessboost_jax._data.schema import column_keys, float_keys, host_level_numbers, narrow
 from hessboost_jax._data.sparse import Sparse
 from hessboost_jax._numerics import keys
 from pallas_kernels.sparse_rows import SparseRows
@@ -27,8 +27,7 @@ def _bins_of(bins: Bins, starts: np.ndarray, values: np.ndarray) -> np.ndarray:
     found[key == keys.MISSING] = 0
     for feature, levels in zip(schema.categorical, np.asarray(bins.levels) if schema.categorical else (), strict=True):
         own = slice(starts[feature], starts[feature + 1])
-        below = np.minimum(np.searchsorted(levels, key[own]), len(levels) - 1)
-        found[own] = np.where(levels[below] == key[own], below + 1, 0)
+        found[own] = host_level_numbers(levels, key[own])
     return found
 
 

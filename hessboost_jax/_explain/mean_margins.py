@@ -10,7 +10,7 @@ import functools
 import jax
 import numpy as np
 
-from hessboost_jax._data.schema import column_keys
+from hessboost_jax._data.schema import column_keys, host_level_numbers
 from hessboost_jax._model.model import Model, Trees
 from hessboost_jax._numerics import keys
 
@@ -21,9 +21,8 @@ def _model_keys(model: Model, feature: int, column: np.ndarray) -> np.ndarray:
     found = np.array(column).view(np.int32) if schema.needs_encoding else column_keys(schema, feature, column)
     if model.levels is None or feature not in schema.categorical:
         return found
-    levels = model.levels[schema.categorical.index(feature)]
-    place = np.minimum(np.searchsorted(levels, found), len(levels) - 1)
-    return np.where(found == keys.MISSING, found, np.where(levels[place] == found, place + 1, 0))
+    levels = np.asarray(model.levels)[schema.categorical.index(feature)]
+    return np.where(found == keys.MISSING, found, host_level_numbers(levels, found))
 
 
 def _goes_left(trees: Trees, split: tuple[int, ...], key: np.ndarray, is_categorical: bool) -> np.ndarray:

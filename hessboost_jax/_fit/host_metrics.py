@@ -12,7 +12,7 @@ from hessboost_jax._boosting import validation
 from hessboost_jax._boosting.state import State
 from hessboost_jax._data import row_arrays
 from hessboost_jax._data.dataset import Dataset
-from hessboost_jax._objectives.metrics import EstimatorMetric, Metric, _weight_passing, resolve_metrics
+from hessboost_jax._objectives.metrics import Metric, call_metric, resolve_metrics
 from hessboost_jax._objectives.resolved import ResolvedObjective
 from hessboost_jax._settings import functions
 from hessboost_jax._settings.config import Config
@@ -57,17 +57,9 @@ def scores_of(metrics: Sequence[Metric], state: State, padded: Dataset, sums: Ar
     def score(metric: Metric) -> Score:
         # Each gets copies of its own, which it may change.
         output, y = jax.tree.map(lambda x: np.asarray(x)[index], (margin if metric.raw else prediction, rows.y))
-        return _read(metric, _call(metric, output, y, np.array(weight)))
+        return _read(metric, call_metric(metric, output, y, np.array(weight), on_host=True))
 
     return [score(metric) for metric in metrics]
-
-
-def _call(metric: Metric, prediction: Any, y: Any, weight: np.ndarray) -> Any:
-    function = functions.prediction_first(metric.function, isinstance(metric, EstimatorMetric))
-    way = str(_weight_passing(metric.function))
-    if way == "third":
-        return function(prediction, y, weight)
-    return function(prediction, y, **{} if way == "never" else {way: weight})
 
 
 def _read(metric: Metric, result: Any) -> Score:

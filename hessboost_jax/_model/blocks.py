@@ -145,8 +145,7 @@ def _divide(model: Model, padded: Model, rows: int, work: Work) -> tuple[int, in
     on_cpu = jax.default_backend() == "cpu"
     width = max(model.num_features, 0 if work.rounds_axis is None else padded.max_rounds * model.num_outputs)
     most = max(1, _BLOCK_CELLS // width)
-    repaid = rows * model.trees.depth.size * work.cost // _WALKS_PER_CORE if on_cpu else 1
-    used = min(repaid, cores.allowed()) if repaid > 1 else 1
+    used = cores.up_to(rows * model.trees.depth.size * work.cost // _WALKS_PER_CORE) if on_cpu else 1
     call = _CALL_ROWS["cpu"] + _LAYOUT_ROWS * padded.leaves.shape[2] if on_cpu else _CALL_ROWS["accelerator"]
     sizes = [4**power for power in range((most.bit_length() + 1) // 2)]
     if not work.pads:

@@ -172,10 +172,18 @@ def resolve_metrics(metrics: Any, objective: ResolvedObjective, config: Config, 
     )
 
 
-def _own(metric: Metric, objective: ResolvedObjective, data: Dataset) -> Scorer:
+def call_metric(metric: Metric, prediction: Any, y: Any, weight: Any, *, on_host: bool = False) -> Any:
+    """Its function's result, with the arguments in the order and under the names that it takes."""
     way = str(_weight_passing(metric.function))
-    function = functions.prediction_first(metric.function, isinstance(metric, EstimatorMetric) and way != "third")
-    if way == "never" and is_weighted(data):
+    as_peers = isinstance(metric, EstimatorMetric) and (on_host or way != "third")
+    function = functions.prediction_first(metric.function, as_peers)
+    if way == "third":
+        return function(prediction, y, weight)
+    return function(prediction, y, **{} if way == "never" else {way: weight})
+
+
+def _own(metric: Metric, objective: ResolvedObjective, data: Dataset) -> Scorer:
+    if _weight_passing(metric.function) == "never" and is_weighted(data):
         raise TypeError(
             f"Metric {metric.name!r} takes no weights, but these rows have some, as the folds of cross_validate always "
             "do. Give it a third parameter, weight."
@@ -183,9 +191,7 @@ def _own(metric: Metric, objective: ResolvedObjective, data: Dataset) -> Scorer:
 
     def call(prediction: Array, y: Any, weight: Array) -> Any:
         try:
-            if way == "third":
-                return function(prediction, y, weight)
-            return function(prediction, y, **{} if way == "never" else {way: weight})
+            return call_metric(metric, prediction, y, weight)
         except jax.errors.TracerArrayConversionError as error:
             raise TypeError(
                 f"Metric {metric.name!r} runs in the compiled loop, so it must be a JAX function: write it with "

@@ -20,8 +20,7 @@ _CELLS_PER_THREAD = 1 << 17
 
 def threads_for(cells: int) -> int:
     """The threads that a few passes over so many values repay."""
-    repaid = min(cells // _CELLS_PER_THREAD, _MOST_THREADS)
-    return min(repaid, cores.allowed()) if repaid > 1 else 1
+    return cores.up_to(min(cells // _CELLS_PER_THREAD, _MOST_THREADS))
 
 
 def in_threads(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:

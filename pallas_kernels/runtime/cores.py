@@ -25,6 +25,11 @@ def allowed() -> int:
     return min([of_machine(), *_limits, *([int(text)] if text else [])])
 
 
+def up_to(wanted: int) -> int:
+    """As many of `wanted` threads as are allowed, and at least one. A small call is spared asking the system."""
+    return min(wanted, allowed()) if wanted > 1 else 1
+
+
 def follow(listener: Callable[[int], None]) -> None:
     """Calls `listener(allowed())` now, and whenever `at_most` begins or ends."""
     _change(lambda: _listeners.append(listener))
