@@ -19,7 +19,7 @@ from hessboost_jax._numerics import floats, keys
 from pallas_kernels.forest import cpu
 from pallas_kernels.forest.xla import Reader, gather_leaves, round_leaves, take
 from pallas_kernels.packing import pack_bits, read_field, unpack_bits, word_of
-from pallas_kernels.runtime import cpu_choice
+from pallas_kernels.runtime import platform_choice
 from pallas_kernels.split_search import last_left_bin, missing_goes_left
 
 
@@ -90,7 +90,7 @@ def add_last(model: Model, data: Dataset, lookup: Lookup | None, sums: Array, wa
 
 
 def _either(backend: str, in_cpp: Callable[..., Array], plain: Callable[..., Array], *args: Any) -> Array:
-    return cpu_choice.choose(in_cpp, plain, args[3], *args, wanted=backend in ("auto", "cpu"))
+    return platform_choice.choose(in_cpp, plain, args[3], *args, wanted=backend in ("auto", "cpu"))
 
 
 def has_levels(model: Model, levels: Array | None) -> Array:

@@ -14,7 +14,7 @@ from hessboost_jax._data.inputs import bare_rows, check_features, prepare
 from hessboost_jax._data.schema import device_keys
 from hessboost_jax._data.sparse import Sparse
 from hessboost_jax._data.unseen import check_levels
-from hessboost_jax._explain import native
+from hessboost_jax._explain import kernels
 from hessboost_jax._explain.background import add_against, list_leaves
 from hessboost_jax._explain.splits import Splits, by_depth
 from hessboost_jax._explain.tree_blocks import (
@@ -34,7 +34,7 @@ from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._programs.program import program
 from hessboost_jax._sharding.rowwise import where_rows_lie
 from hessboost_jax._typing import Features
-from pallas_kernels.runtime import cpu_choice
+from pallas_kernels.runtime import platform_choice
 from pallas_kernels.runtime.metal import metal_safe
 
 _BACKGROUND_ROWS = 128
@@ -50,8 +50,8 @@ def shap_values(model: Model, X: Features, *, background: Features | None = None
     without row counts. That is path-dependent TreeSHAP. With `background` it is interventional: the unknown features
     take the values of each background row in turn.
 
-    It is a pure function. Unlike predictions, its last bits may differ between devices, between batch sizes, and
-    between calls on a GPU.
+    It is a pure function. Unlike predictions, its last bits may differ between devices and between batch sizes.
+    On a GPU, with `background` or without the kernels, they may also differ between calls.
 
     Args:
         model: A trained model.
@@ -126,7 +126,16 @@ def explain(model: Model, x: Array, blocks: Blocks) -> Array:
     if model.max_rounds and keys.shape[0] != 0:
         result = jax.ShapeDtypeStruct((keys.shape[0], model.num_outputs, model.num_features + 1), jnp.float32)
         plain = functools.partial(_sum_trees, blocks=blocks)
-        values = cpu_choice.choose(native.sum_trees, plain, result, model, keys, wanted=blocks.in_cpp, by_row=True)
+        values = platform_choice.choose(
+            kernels.sum_in_cpp,
+            plain,
+            result,
+            model,
+            keys,
+            for_cuda=kernels.sum_on_cuda,
+            wanted=blocks.in_kernels,
+            by_row=True,
+        )
     else:
         values = jnp.zeros((keys.shape[0], model.num_outputs, model.num_features + 1), jnp.float32)
     return finish_values(model, x, values, trusted)

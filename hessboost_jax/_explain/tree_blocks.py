@@ -20,13 +20,13 @@ class Blocks(NamedTuple):
         cells: The most splits times rows in a block. Each takes about 20 bytes.
         rows: The most rows in a block.
         steps: A step takes up to this part of a block's splits.
-        in_cpp: Whether the cpu backend may take the work instead, where it has a kernel for it.
+        in_kernels: Whether the C++ or a CUDA kernel may take the work instead, where there is one for it.
     """
 
     cells: int
     rows: int
     steps: int
-    in_cpp: bool = False
+    in_kernels: bool = False
 
     def sizes(self, model: Model, rows: int, weight: int = 1) -> tuple[int, int]:
         """The rows and the trees of a block, if a split takes `weight` cells for each row."""
@@ -37,9 +37,9 @@ class Blocks(NamedTuple):
         return block_rows, _even_size(model.max_rounds, self.cells // (block_rows * room * weight))
 
 
-CPU_BLOCKS = Blocks(1 << 17, 128, 64, in_cpp=True)
+CPU_BLOCKS = Blocks(1 << 17, 128, 64, in_kernels=True)
 """These stay in the cache."""
-DEVICE_BLOCKS = Blocks(1 << 25, 4096, 16)
+DEVICE_BLOCKS = Blocks(1 << 25, 4096, 16, in_kernels=True)
 """These hide the cost of a launch."""
 
 

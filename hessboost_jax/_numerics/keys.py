@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels import native
-from pallas_kernels.runtime import cpu_choice
+from pallas_kernels.runtime import platform_choice
 
 MISSING = np.int32(-(2**31))
 """The key of NaN."""
@@ -41,7 +41,9 @@ def from_keys(keys: Any) -> Any:
 def count_below(tables: Array, table: Array, keys: Array) -> Array:
     """How many entries of sorted `tables[table]` are below each key. `table` broadcasts against `keys`."""
     by_column = keys.ndim == 2 and np.shape(table) == (1, keys.shape[1])
-    return cpu_choice.choose(_count_in_cpp, _count_at_once, keys, tables, table, keys, wanted=by_column, by_row=True)
+    return platform_choice.choose(
+        _count_in_cpp, _count_at_once, keys, tables, table, keys, wanted=by_column, by_row=True
+    )
 
 
 def _count_in_cpp(tables: Array, table: Array, keys: Array) -> Array:

@@ -14,7 +14,7 @@ from jax import Array
 
 from hessboost_jax._numerics import collectives, floats
 from hessboost_jax._numerics.collectives import Axis
-from pallas_kernels.runtime import cpu_choice
+from pallas_kernels.runtime import platform_choice
 
 BLOCK_ROWS = 1 << 15
 MAX_ROWS = 1 << 29
@@ -49,7 +49,7 @@ def block_sums(x: Array) -> Array:
     if rows <= BLOCK_ROWS or not rows % BLOCK_ROWS:
         return _padded_sums(x)
     result = jax.ShapeDtypeStruct((*x.shape[:-1], rows // BLOCK_ROWS + 1), jnp.int32)
-    return cpu_choice.choose(_sums_with_tail, _padded_sums, result, x)
+    return platform_choice.choose(_sums_with_tail, _padded_sums, result, x)
 
 
 def _sums_with_tail(x: Array) -> Array:

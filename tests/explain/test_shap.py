@@ -1,10 +1,13 @@
 """SHAP values and interactions, against Shapley's definition and against LightGBM, XGBoost and the shap package."""
 
+import dataclasses
 import functools
+import inspect
 import itertools
 import math
 import re
 
+import cards
 import jax
 import numpy as np
 import pytest
@@ -15,9 +18,10 @@ import hessboost_jax as hb
 from hessboost_jax._explain import quadrature
 from hessboost_jax._explain.interactions import explain_pairs
 from hessboost_jax._explain.shap import explain, explain_against
-from hessboost_jax._explain.tree_blocks import Blocks
+from hessboost_jax._explain.tree_blocks import DEVICE_BLOCKS, Blocks
 from hessboost_jax._numerics import keys
 from hessboost_jax._objectives.links import OutputSpec
+from pallas_kernels.runtime import platform_choice
 
 THREE = OutputSpec("multiclass", 3, False, "softmax")
 # Values are sums of some dozens of float32 terms of about 1.
@@ -253,7 +257,9 @@ def test_a_background_is_read_as_x_is():
     assert np.isnan(jitted(hb.encode(other, background))).all()
 
 
-def test_lightgbms_values_for_deep_trees():
+@functools.cache
+def deep_trees():
+    """A model, some rows, and LightGBM's values for them."""
     lightgbm = pytest.importorskip("lightgbm")
     rng = np.random.default_rng(0)
     x = np.column_stack([table(2000, 0), rng.random((2000, 35)) < 0.05])
@@ -262,7 +268,18 @@ def test_lightgbms_values_for_deep_trees():
     booster = lightgbm.train(params, lightgbm.Dataset(x, y, categorical_feature=[4]), 20)
     model = hb.from_lightgbm(booster)
     assert model.trees.depth.max() > 20
-    assert_close(hb.shap_values(model, x[:150]), booster.predict(x[:150], pred_contrib=True))
+    return model, x[:150], booster.predict(x[:150], pred_contrib=True)
+
+
+def test_lightgbms_values_for_deep_trees():
+    model, x, expected = deep_trees()
+    assert_close(hb.shap_values(model, x), expected)
+
+
+@pytest.mark.slow
+def test_the_kernel_gives_lightgbms_values_for_deep_trees(by_kernel):
+    model, x, expected = deep_trees()
+    assert_close(by_kernel(model, hb.encode(model, x)), expected)
 
 
 def test_no_rows_and_no_trees():
@@ -290,13 +307,12 @@ def test_wide_columns_need_their_own_encoding():
         hb.shap_values(model, x.astype(np.float32))
 
 
-def test_a_path_through_200_features():
-    """A chain of splits whose last leaf alone is not 0. The row follows it, so all features have the same value."""
-    count = 200
+def chain(count, share):
+    """A chain of splits whose last leaf alone is not 0. A row of zeros follows it, so all features have one value."""
     x = np.zeros((2, count), np.float32)
     x[0] = -1
     model = random_model(hb.fit_bins(x), rounds=1, spare=0, size=count + 1)
-    number, share = np.arange(count, dtype=np.int32), 0.9
+    number = np.arange(count, dtype=np.int32)
     covers = np.append((1 - share) * share**number, share**count).astype(np.float32)
     fields = {
         "feature": number,
@@ -309,9 +325,75 @@ def test_a_path_through_200_features():
         "depth": np.int32(count),
     }
     trees = model.trees.replace(**{name: array[None, None] for name, array in fields.items()})
-    model = hb.with_leaves(model.replace(trees=trees), np.eye(count + 1)[-1].reshape(1, 1, -1, 1))
+    return hb.with_leaves(model.replace(trees=trees), np.eye(count + 1)[-1].reshape(1, 1, -1, 1))
+
+
+def test_a_path_through_200_features():
     # The rounding of 200 factors, each near 1.
-    np.testing.assert_allclose(hb.shap_values(model, x[1])[:-1], (1 - share**count) / count, rtol=2e-5)
+    np.testing.assert_allclose(hb.shap_values(chain(200, 0.9), np.zeros(200))[:-1], (1 - 0.9**200) / 200, rtol=2e-5)
+
+
+@pytest.fixture
+def by_kernel(backend, monkeypatch):
+    """`shap_values` of an array through the backend's kernel, as on a card so small that blocks take several turns."""
+    if backend.launch is None:
+        pytest.skip("the other tests cover the backends without kernels")
+    launch = dataclasses.replace(backend.launch, processors=1)
+
+    def way(choice, _):
+        return functools.partial(choice.for_cuda, launch) if choice.for_cuda else choice.plain
+
+    monkeypatch.setattr(platform_choice, "_way", way)
+    return jax.jit(functools.partial(inspect.unwrap(explain.jitted), blocks=DEVICE_BLOCKS))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, slow({"head": THREE}), slow({"head": THREE, "vector": True, "averaged": True})],
+    ids=["one output", "a tree for each class", "a forest with vector leaves"],
+)
+def test_the_kernels_values_are_shapleys(by_kernel, options):
+    model, x = random_model(BINS, size=24, **options), table(300, 1)
+    assert_close(by_kernel(model, x), by_definition(model, x))
+    model = with_rows(model, lambda rows: rows * (rows > 60).astype(rows.dtype))
+    assert_close(by_kernel(model, x), by_definition(model, x))
+
+
+def test_the_kernel_gives_deep_trees_fewer_and_higher_stacks(by_kernel):
+    model, x = chain(40, 0.9), -np.float32(np.random.default_rng(0).random((1100, 40)) < 0.02)
+    values = np.asarray(by_kernel(model, x))
+    # A row that leaves the chain gets a leaf of 0.
+    assert_close(values.sum(1) - model.starting_margin[0], ~x.any(1))
+    assert_close(values[~x.any(1), :-1], (1 - 0.9**40) / 40)
+
+
+@pytest.mark.slow
+def test_the_kernel_under_vmap(by_kernel):
+    models, x = [random_model(BINS, seed) for seed in (0, 1)], X[:22].reshape(2, 11, 5)
+    found = jax.vmap(jax.vmap(by_kernel, (None, 0)), (0, None))(hb.stack(models), x)
+    assert_close(found, [by_definition(model, X[:22]).reshape(2, 11, 6) for model in models])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 5000, 150_000])
+def test_a_whole_card_gives_xlas_values_and_the_same_bytes_each_time(rows):
+    x = np.random.default_rng(0).normal(size=(150_000, 28)).astype(np.float32)
+    model, x = random_model(hb.fit_bins(x[:1000]), rounds=20, size=255), jax.device_put(x[:rows])
+    assert cards.kernels(explain.jitted.lower(model, x, DEVICE_BLOCKS).as_text()) == ["tree_shap"]
+    first, second = (np.asarray(explain(model, x, DEVICE_BLOCKS)) for _ in range(2))
+    assert first.tobytes() == second.tobytes()
+    # Each value is a sum of some hundreds of terms.
+    assert_close(first, explain(model, x, DEVICE_BLOCKS._replace(in_kernels=False)), atol=3e-5)
+
+
+@cards.needs_kernels
+def test_cuda_gets_the_kernel_and_an_export_does_not():
+    model = random_model(BINS)
+    with cards.mocked("H100"):
+        lowered = jax.jit(hb.shap_values).trace(model, X).lower(lowering_platforms=("cuda",))
+        exported = jax.export.export(jax.jit(lambda x: hb.shap_values(model, x)), platforms=["cuda"])(X)
+    assert cards.kernels(lowered.as_text()) == ["tree_shap"]
+    assert not cards.kernels(exported.mlir_module())
 
 
 def test_each_rule_holds_up_to_its_reach():

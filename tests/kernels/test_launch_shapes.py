@@ -12,13 +12,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from forests import REGRESSION
 
 import hessboost_jax as hb
 from hessboost_jax._data.layout import Layout
+from hessboost_jax._data.schema import Schema
+from hessboost_jax._explain.kernels import sum_on_cuda
 from hessboost_jax._grower.grower import TreeInputs, grow_with
 from hessboost_jax._grower.plan import Plan, tree_params
 from hessboost_jax._grower.quantise import Precision, quantise
 from hessboost_jax._grower.waves import BinnedRows
+from hessboost_jax._model.model import empty_model
 from hessboost_jax._settings.hyper import on_device
 from pallas_kernels.runtime import backends, lowerings
 
@@ -43,6 +47,8 @@ FORESTS = {
     HOPPER: [(MANY, 20, 255, True), (MANY, 28, 255, False), (100, 60, 31, False)],
 }
 """Rows, features, leaves, and whether a feature is categorical."""
+EXPLAINED = {USUAL: [(MANY, ()), (100, (1,))], HOPPER: []}
+"""Rows, and the categorical features."""
 THREADS = {
     "best_feature": {128},
     "histogram": {512, 1024},
@@ -51,6 +57,7 @@ THREADS = {
     "rank_and_select": {128, 256, 512, 1024},
     "make_children": {128, 256},
     "sum_leaves": {1024},
+    "tree_shap": {128},
     "walk_forest": {256, 512, 1024},
 }
 
@@ -79,6 +86,12 @@ def predict(backend, rows, features, leaves, categorical):
     backend.leaf_indices(trees, keys, is_categorical)
 
 
+def explain(backend, rows, categorical):
+    levels = jnp.zeros((1, 31), jnp.int32) if categorical else None
+    model = empty_model(Schema(3, categorical=categorical), REGRESSION, jnp.zeros(1), levels, (9, 1, 255, 1), False)
+    sum_on_cuda(backend.launch, model, jnp.zeros((rows, 3), jnp.int32))
+
+
 @functools.cache
 def launches(shared_bytes):
     """Each distinct (program, shapes of its arrays), by its PTX."""
@@ -94,7 +107,7 @@ def launches(shared_bytes):
         return [jnp.zeros(each.shape, each.dtype) for each in (*shapes[program.reads :], *program.made)]
 
     backend = backends.with_kernels("recorded", Launcher(record, shared_bytes=shared_bytes))
-    for function, cases in ((grow, TREES), (predict, FORESTS)):
+    for function, cases in ((grow, TREES), (predict, FORESTS), (explain, EXPLAINED)):
         for case in cases[shared_bytes]:
             jax.eval_shape(functools.partial(function, backend, *case))
     return list(found.values())

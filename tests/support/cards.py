@@ -14,7 +14,9 @@ needs_kernels = pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="the k
 LOWERINGS = ["triton", "mosaic"] if jax.__version_info__ < (0, 12, 2) else ["mosaic"]
 """Those that the installed JAX has."""
 _CALLS = {"triton": "custom_call @__gpu$xla.gpu.triton", "mosaic": "custom_call @mosaic_gpu"}
-_NAMES = "histogram|route_rows|search_splits|rank_and_select|make_children|sum_leaves|best_feature|walk_forest"
+_NAMES = (
+    "tree_shap|histogram|route_rows|search_splits|rank_and_select|make_children|sum_leaves|best_feature|walk_forest"
+)
 
 
 @dataclasses.dataclass(frozen=True)
