@@ -1,0 +1,1 @@
+"""`autofit` beside the defaults of other boosters, on real tables."""
