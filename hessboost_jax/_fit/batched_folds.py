@@ -18,7 +18,9 @@ from hessboost_jax._boosting.start import init
 from hessboost_jax._boosting.state import State
 from hessboost_jax._boosting.step import boost
 from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._fit.folds import Splits
 from hessboost_jax._model import traversal
+from hessboost_jax._model.model import Model
 from hessboost_jax._numerics import floats
 from hessboost_jax._numerics.pytrees import select
 from hessboost_jax._objectives.metrics import resolve_metrics
@@ -41,6 +43,7 @@ class Outcome(NamedTuple):
         curves: [folds, metrics, num_rounds].
         status: int32[folds].
         coarseness: The highest `Info.coarseness`.
+        models: [folds], with every round that was run; or None.
     """
 
     loss: Array
@@ -49,6 +52,7 @@ class Outcome(NamedTuple):
     curves: Array
     status: Array
     coarseness: Array
+    models: Model | None = None
 
 
 class _Carry(NamedTuple):
@@ -59,29 +63,35 @@ class _Carry(NamedTuple):
     outcome: Outcome
 
 
-@program(static=(9, 10, 11, 12), most=LARGE)
+@program(static=(10, 11, 12, 13), most=LARGE)
 def run_batch(
     seed: np.uint32,
     config: Config,
     data: Dataset,
+    splits: Splits,
     fold: Array,
     hypers: Hyper,
     enabled: Any,
     tables: dict[str, Any],
     patience: Array | int,
     min_delta: Array | float,
-    folds: int,
     num_rounds: int,
     metrics: Any,
     sequential: bool,
+    keep_models: bool,
 ) -> Outcome:
-    """Runs the members of `hypers` that are `enabled`. With `sequential`, one fold takes its step at a time."""
-    objective, members = resolve_objective(config, data), len(enabled)
+    """Runs the members of `hypers` that are `enabled`. With `sequential`, one fold takes its step at a time.
+
+    `fold` is the one that gives each row its prediction.
+    """
+    objective, members, folds = resolve_objective(config, data), len(enabled), len(splits.trains)
     scorers, numbers = resolve_metrics(metrics, objective, config, data), jnp.arange(folds, dtype=jnp.int32)
     over_runs = functools.partial(over_members, in_turn=sequential)
 
     def rows_of(number: Array, held_out: bool) -> Dataset:
-        return data.replace(weight=jnp.where((fold == number) == held_out, data.row_weights, 0))
+        return data.replace(
+            weight=jnp.where((splits.holds if held_out else splits.trains)[number], data.row_weights, 0)
+        )
 
     def for_each_fold(tree: Any) -> Any:
         return jax.tree.map(lambda x: jnp.repeat(x, folds, 0), tree)
@@ -104,7 +114,7 @@ def run_batch(
     ) -> Outcome:
         mean = floats.div(portable.sum(scores[:, 0]), folds)
         loss = -mean if scorers[0].higher_is_better else mean
-        # Out-of-fold sums: each row's from the one run that did not train on it.
+        # Out-of-fold sums: each row's from a run that did not train on it.
         held_out = jnp.take_along_axis(sums, fold[None, None], 0, mode="promise_in_bounds")[0]
         improved = loss < old.loss - min_delta
         best = select(improved, (loss, iteration + 1, held_out), (old.loss, old.rounds, old.predictions))
@@ -134,7 +144,8 @@ def run_batch(
         coarseness=jnp.zeros(members, jnp.float32),
     )
     carry = _Carry(jnp.int32(0), for_each_member(states), outcome)
-    outcome = lax.while_loop(lambda carry: running(carry.iteration, carry.outcome).any(), advance, carry).outcome
+    carry = lax.while_loop(lambda carry: running(carry.iteration, carry.outcome).any(), advance, carry)
+    outcome = carry.outcome._replace(models=by_member(carry.states.model) if keep_models else None)
 
     def finish(sums: Array, rounds: Array) -> Array:
         by_fold = traversal.finish_sums(states.model, jnp.broadcast_to(sums, states.sums.shape), rounds)

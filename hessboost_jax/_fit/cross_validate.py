@@ -1,7 +1,7 @@
 """Cross-validation of many settings in one call."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from hessboost_jax._boosting import schedules
+from hessboost_jax._boosting.modes import mode_of
 from hessboost_jax._boosting.start import MAX_ROUNDS
 from hessboost_jax._boosting.status import describe
 from hessboost_jax._data.bins import SAMPLE_SIZE
@@ -17,25 +18,25 @@ from hessboost_jax._data.row_arrays import host_weights
 from hessboost_jax._fit.batched_folds import Outcome, run_batch
 from hessboost_jax._fit.cv_result import CrossValidation
 from hessboost_jax._fit.diagnostics import warn_if_coarse
-from hessboost_jax._fit.folds import assign_folds
+from hessboost_jax._fit.folds import Folds, make_splits
+from hessboost_jax._fit.padding import unpad
 from hessboost_jax._fit.prepare import prepare
-from hessboost_jax._fit.run import Labels, Metrics, Schedules
+from hessboost_jax._fit.room import runs_that_fit
+from hessboost_jax._fit.run import Labels, Metrics, Run, Schedules
+from hessboost_jax._model.model import Model
 from hessboost_jax._model.resize import with_length
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives.metrics import Scorer, resolve_metrics
 from hessboost_jax._objectives.resolve import resolve_objective
 from hessboost_jax._objectives.resolved import ResolvedObjective
+from hessboost_jax._programs.program import to_device
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.grid import members_of, stack_members
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._typing import ArrayLike, Features
 from hessboost_jax._warnings import warn
-from pallas_kernels.runtime import cores
 
-_HOST_BYTES = 1 << 30
-"""The memory for one batch on a device that does not report its own."""
-_MOST_RUNS = 1024
 _FAILURES_NAMED = 8
 
 
@@ -46,7 +47,7 @@ def cross_validate(
     hypers: Hyper | Sequence[Hyper] | None = None,
     *,
     num_rounds: int = 100,
-    folds: int | np.integer | ArrayLike = 5,
+    folds: Folds = 5,
     split: Literal["plain", "stratified", "group"] | None = None,
     weight: ArrayLike | None = None,
     group: ArrayLike | None = None,
@@ -61,6 +62,7 @@ def cross_validate(
     min_delta: float = 0.0,
     schedule: Schedules | None = None,
     batch_size: int | None = None,
+    keep_models: bool = False,
 ) -> CrossValidation:
     """Trains every member of `hypers` on every fold, and scores it on the held-out rows after each round.
 
@@ -70,7 +72,8 @@ def cross_validate(
 
     Args:
         hypers: One `Hyper`, a list of them, or the result of `grid`.
-        folds: Their number; or each row's fold, from 0.
+        folds: Their number; each row's fold, from 0; a splitter of scikit-learn; or pairs of the numbers of the
+            training rows and of the held-out rows.
         split: How rows are dealt: "plain" shuffles, "stratified" also balances the labels or the events, and
             "group" keeps groups whole. By default it is "group" if `group` is given, and else "plain".
         group: One id per row. The rows of a group or a query always share a fold.
@@ -78,6 +81,7 @@ def cross_validate(
         patience: A member stops once the mean of the first metric over its folds has not improved for so many rounds.
         batch_size: The most runs, members times folds, that take a step together. By default it follows from the
             device's free memory. It changes no result.
+        keep_models: Whether the result holds every fold's model.
 
     Returns:
         A `CrossValidation`, with each member's curves, best round, score and out-of-fold predictions, and the best
@@ -91,11 +95,16 @@ def cross_validate(
         >>> result.curves["rmse"].shape  # members, folds, rounds
         (2, 2, 10)
     """
-    if is_traced(X, y, hypers, folds, weight, offset, seed, patience):
+    if is_traced(X, y, hypers, weight, offset, seed, patience, None if isinstance(folds, Iterator) else folds):
         raise TypeError("cross_validate runs on the host, so it cannot be traced. Use jax.vmap over init and train.")
     members = members_of(Hyper() if hypers is None else hypers)
     num_rounds = checks.whole("num_rounds", num_rounds, 1, MAX_ROUNDS)
     batch_size = None if batch_size is None else checks.whole("batch_size", batch_size, 1)
+    keep_models = checks.flag("keep_models", keep_models)
+    if keep_models and isinstance(config, Config) and mode_of(config).rescales:
+        raise ValueError(
+            "keep_models cannot go with boosting='dart', which rescales the trees of the best round later."
+        )
     run = prepare(
         X,
         y,
@@ -118,23 +127,22 @@ def cross_validate(
     )
     given, patience = run.unpadded or run, run.patience or num_rounds
     config, data = given.config, given.data
-    objective, weight = resolve_objective(config, data), host_weights(data.weight, data.num_rows)
-    groups = None if data.queries is None else np.asarray(data.queries.of_row)
-    strata = data.y if objective.survival is None else np.asarray(objective.survival.events(data.y), np.int32)
-    fold = assign_folds(folds, split, strata, groups, weight > 0, seed)
-    count = int(fold.max()) + 1
-    scorers = _scorers(run.metrics, objective, config, data, fold)
+    objective = resolve_objective(config, data)
+    splits = make_splits(folds, split, data, objective, seed, (X, y, group))
+    count, fold = len(splits.holds), splits.fold
+    scorers = _scorers(run.metrics, objective, config, data, splits.holds)
 
-    runs = batch_size or _runs_that_fit(run.config, run.data, objective.head.outputs, num_rounds, count)
+    runs = batch_size or runs_that_fit(run.config, run.data, objective.head.outputs, num_rounds, count)
     batches = -(-len(members) // max(1, runs // count))
-    shared = (np.uint32(seed), run.config, run.data, jax.device_put(with_length(fold, run.data.num_rows)))
+    padded = jax.tree.map(lambda x: with_length(x, run.data.num_rows, x.ndim - 1), (splits, np.maximum(fold, 0)))
+    shared = (np.uint32(seed), run.config, run.data, *jax.device_put(padded))
+    static = (num_rounds, run.metrics, runs < count, keep_models)
     tables, parts = schedules.tabulate(run.schedule, np.int32(0), num_rounds), []
     # The last batch is padded to the size of the others, so that one program serves all.
     for numbers in np.arange(len(members) + -len(members) % batches).reshape(batches, -1):
         batch = jax.tree.map(operator.itemgetter(np.minimum(numbers, len(members) - 1)), run.hyper)
-        enabled, in_turn = numbers < len(members), runs < count
         part = jax.device_get(
-            run_batch(*shared, batch, enabled, tables, patience, run.min_delta, count, num_rounds, run.metrics, in_turn)
+            run_batch(*shared, batch, numbers < len(members), tables, patience, run.min_delta, *static)
         )
         parts.append(part._replace(predictions=jax.tree.map(lambda each: each[:, : data.num_rows], part.predictions)))
     outcome = jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(members)], *parts)
@@ -144,7 +152,11 @@ def cross_validate(
     loss = np.where(failed, np.float32("nan"), outcome.loss)
     outcome.rounds[failed] = 0
     for each in jax.tree.leaves(outcome.predictions):
-        each[failed] = np.nan if jnp.issubdtype(each.dtype, jnp.floating) else 0
+        each[failed] = each[:, fold < 0] = np.nan if jnp.issubdtype(each.dtype, jnp.floating) else 0
+    models = None
+    if keep_models:
+        stacks = (jax.tree.map(operator.itemgetter(member), outcome.models) for member in range(len(members)))
+        models = tuple(_models(each, run, int(n)) if n else () for each, n in zip(stacks, outcome.rounds, strict=True))
     return CrossValidation(
         hypers=members,
         metric=scorers[0].name,
@@ -155,33 +167,27 @@ def cross_validate(
         fold=fold,
         failures=failures,
         best=int(np.nanargmin(loss)),
+        models=models,
     )
 
 
 def _scorers(
-    metrics: Any, objective: ResolvedObjective, config: Config, data: Dataset, fold: np.ndarray
+    metrics: Any, objective: ResolvedObjective, config: Config, data: Dataset, holds: np.ndarray
 ) -> tuple[Scorer, ...]:
     """The metrics, once each is defined on every fold."""
     scorers, weight = resolve_metrics(metrics, objective, config, data), host_weights(data.weight, data.num_rows)
-    for number in range(fold.max() + 1):
+    for number, held in enumerate(holds):
         try:
-            resolve_metrics(metrics, objective, config, data.replace(weight=weight * (fold == number)))
+            resolve_metrics(metrics, objective, config, data.replace(weight=weight * held))
         except ValueError as error:
             raise ValueError(f"Fold {number}: {error} Use fewer folds, or split='stratified'.") from None
     return scorers
 
 
-def _runs_that_fit(config: Config, data: Dataset, outputs: int, num_rounds: int, folds: int) -> int:
-    """How many runs to batch, from a generous estimate of each one's arrays. The grower bounds its own histograms."""
-    per_row = 64 + 128 * outputs + 8 * data.words.shape[1] + (0 if data.queries is None else 512)
-    per_leaf = 48 + (0 if data.bins.levels is None else data.bins.levels.shape[1] // 8)
-    per_run = data.num_rows * per_row + num_rounds * outputs * config.leaf_limit * per_leaf
-    device = next(iter(data.fingerprint.devices()))
-    memory = device.memory_stats() or {}
-    free = (memory["bytes_limit"] - memory.get("bytes_in_use", 0)) // 2 if "bytes_limit" in memory else _HOST_BYTES
-    # The CPU grows a tree on each core, so a larger batch would only keep stopped members waiting.
-    useful = folds * -(-cores.allowed() // folds) if device.platform == "cpu" else _MOST_RUNS
-    return max(1, min(free // per_run, useful))
+def _models(stack: Model, run: Run, rounds: int) -> tuple[Model, ...]:
+    """One member's, from its folds' padded buffers."""
+    folds = (jax.tree.map(operator.itemgetter(fold), stack) for fold in range(len(stack.leaves)))
+    return tuple(jax.tree.map(to_device, unpad(model, run, rounds)) for model in folds)
 
 
 def _failures(outcome: Outcome, metric: str) -> dict[int, str]:

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from hessboost_jax._model.model import Model
 from hessboost_jax._settings.hyper import Hyper
 
 
@@ -21,10 +22,12 @@ class CrossValidation:
         rounds: int32[members], the rounds up to each member's best; 0 if it failed.
         scores: float32[members], the mean over the folds at that round; NaN if it failed.
         predictions: float32[members, rows] or [members, rows, outputs], at that round: each row's from the model that
-            did not train on it, with the offset and the link. NaN if the member failed.
-        fold: int32[rows], the fold in which each row was held out.
+            did not train on it, with the offset and the link. NaN if the member failed, or if no fold held the row out.
+        fold: int32[rows], the fold in which each row was held out: the last if there were several, and -1 if none.
         failures: Why each member that failed did so, by its number.
         best: The number of the best member that did not fail. Of equal ones it is the first.
+        models: With `keep_models`, `models[member][fold]`, each with the member's best `rounds`. A member that failed
+            has none.
     """
 
     hypers: tuple[Hyper, ...]
@@ -36,6 +39,7 @@ class CrossValidation:
     fold: np.ndarray
     failures: dict[int, str]
     best: int
+    models: tuple[tuple[Model, ...], ...] | None = None
 
     @property
     def best_hyper(self) -> Hyper:

@@ -1,17 +1,96 @@
-"""Which fold each row is held out in. It runs on the host."""
+"""Which rows each fold trains on, and which it holds out. It runs on the host."""
 
 import heapq
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import numpy as np
 
 from hessboost_jax._data import row_arrays
+from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._data.schema import numeric_array
 from hessboost_jax._numerics import hashing
+from hessboost_jax._objectives.resolved import ResolvedObjective
 from hessboost_jax._settings import checks
+from hessboost_jax._typing import ArrayLike
 
 SPLITS = ("plain", "stratified", "group")
+
+
+class Splitter(Protocol):
+    """One of scikit-learn's, or anything like it."""
+
+    def split(self, X: Any, y: Any, groups: Any, /) -> Iterable[tuple[Any, Any]]: ...
+
+
+Folds: TypeAlias = int | np.integer | ArrayLike | Splitter | Iterable[tuple[ArrayLike, ArrayLike]]
+
+
+class Splits(NamedTuple):
+    """bool[folds, rows]: the rows that each fold trains on, and those that score it. A row may be in neither."""
+
+    trains: np.ndarray
+    holds: np.ndarray
+
+    @property
+    def fold(self) -> np.ndarray:
+        """int32[rows]: the last fold that holds each row out, or -1."""
+        return np.where(self.holds.any(0), len(self.holds) - 1 - self.holds[::-1].argmax(0), -1).astype(np.int32)
+
+
+def make_splits(
+    folds: Any, split: str | None, data: Dataset, objective: ResolvedObjective, seed: int, given: tuple[Any, Any, Any]
+) -> Splits:
+    """The folds of unpadded `data`. `given` is the caller's own X, y and group, for a splitter to read."""
+    counted = row_arrays.host_weights(data.weight, data.num_rows) > 0
+    group = None if data.queries is None else np.asarray(data.queries.of_row)
+    is_splitter = hasattr(folds, "split") and not isinstance(folds, str | bytes)
+    is_pairs = isinstance(folds, list | tuple) and all(isinstance(each, list | tuple) for each in folds[:1])
+    if is_splitter or is_pairs or isinstance(folds, Iterator):
+        if split is not None:
+            raise ValueError(f"split={split!r} has no effect when folds gives each fold's rows; leave it out.")
+        return _from_pairs(folds.split(*given) if is_splitter else folds, group, counted)
+    strata = data.y if objective.survival is None else np.asarray(objective.survival.events(data.y), np.int32)
+    fold = assign_folds(folds, split, strata, group, counted, seed)
+    holds = fold == np.arange(fold.max() + 1)[:, None]
+    return Splits(~holds, holds)
+
+
+def _from_pairs(pairs: Iterable[Any], group: Any, counted: np.ndarray) -> Splits:
+    masks = []
+    for number, pair in enumerate(pairs):
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise TypeError(
+                f"Fold {number} must be a pair: the numbers of its training rows, and of its held-out rows."
+            )
+        trains, holds = (
+            _mask(f"The {part} rows of fold {number}", rows, group, counted)
+            for part, rows in zip(("training", "held-out"), pair, strict=True)
+        )
+        if (trains & holds).any():
+            raise ValueError(f"Fold {number} both trains on row {np.argmax(trains & holds)} and holds it out.")
+        masks.append((trains, holds))
+    if not masks:
+        raise ValueError("folds gave no fold. If it is a generator, it may have been used up.")
+    return Splits(*map(np.stack, zip(*masks, strict=True)))
+
+
+def _mask(name: str, numbers: Any, group: Any, counted: np.ndarray) -> np.ndarray:
+    numbers, mask = np.asarray(numbers), np.zeros(len(counted), bool)
+    if numbers.size:
+        if numbers.ndim != 1 or numbers.dtype.kind not in "iu" or numbers.min() < 0 or numbers.max() >= len(mask):
+            raise ValueError(f"{name} must be a list of row numbers, from 0 to {len(mask) - 1}.")
+        mask[numbers] = True
+    if mask.sum() < numbers.size:
+        raise ValueError(f"{name} have repeats. To count a row more than once, use weight.")
+    if not (mask & counted).any():
+        raise ValueError(f"{name} include none of weight above 0.")
+    if group is not None and (left_out := np.isin(group, group[mask]) & ~mask).any():
+        raise ValueError(
+            f"{name} divide the group of row {np.argmax(left_out)}. Use a splitter that keeps groups whole."
+        )
+    return mask
 
 
 def assign_folds(folds: Any, split: str | None, y: Any, group: Any, counted: np.ndarray, seed: int) -> np.ndarray:

@@ -19,7 +19,8 @@ HYPERS = hb.grid(runs.SAMPLED, learning_rate=[0.05, 1.0, 0.4])
 
 def run(hypers=HYPERS, **options):
     defaults = {"num_rounds": ROUNDS, "folds": 3, "split": "stratified", "metrics": ["auc", "logloss"], "seed": 4}
-    return hb.cross_validate(X, Y, CONFIG, hypers, weight=WEIGHT, **defaults | {"batch_size": 6} | options)
+    defaults |= {"batch_size": 6, "keep_models": True}
+    return hb.cross_validate(X, Y, CONFIG, hypers, weight=WEIGHT, **defaults | options)
 
 
 result = functools.cache(run)
@@ -39,6 +40,41 @@ def test_a_fold_has_the_bytes_of_training_with_its_rows_at_weight_zero():
             np.testing.assert_array_equal(found.curves[metric][member, fold, :rounds], curve[:rounds])
         expected = np.asarray(hb.predict(state.model, X, rounds=rounds))
         np.testing.assert_array_equal(found.predictions[member, held_out], expected[held_out])
+        runs.assert_same_bytes(found.models[member][fold], hb.slice_rounds(state.model, 0, rounds))
+
+
+def test_a_time_series_trains_on_the_past_alone():
+    splitter = pytest.importorskip("sklearn.model_selection").TimeSeriesSplit(3, gap=50)
+    found, pairs = run(folds=splitter, split=None), list(splitter.split(X))
+    first = pairs[0][1][0]
+    assert (found.fold[:first] == -1).all() and np.isnan(found.predictions[:, :first]).all()
+    data, rounds = hb.dataset(hb.fit_bins(X, weight=WEIGHT, seed=4), X, Y), int(found.rounds[0])
+    for fold, (past, future) in enumerate(pairs):
+        rows, valid = (data.replace(weight=WEIGHT * np.isin(ROW, part)) for part in (past, future))
+        state = hb.init(jax.random.key(4), CONFIG, rows, ROUNDS)
+        state, history = hb.train(
+            state, rows, found.hypers[0], ROUNDS, valid={"fold": valid}, metrics=["auc", "logloss"]
+        )
+        np.testing.assert_array_equal(found.curves["auc"][0, fold], history["fold"]["auc"])
+        expected = np.asarray(hb.predict(state.model, X, rounds=rounds))
+        np.testing.assert_array_equal(found.predictions[0, future], expected[future])
+        assert (found.fold[future] == fold).all()
+    runs.assert_same_bytes(run(folds=iter(pairs), split=None).predictions, found.predictions)
+
+
+def test_a_row_that_is_held_out_twice_has_the_last_prediction():
+    found = run(
+        folds=pytest.importorskip("sklearn.model_selection").ShuffleSplit(3, test_size=0.5, random_state=0), split=None
+    )
+    for fold, model in enumerate(found.models[0]):
+        rows = found.fold == fold
+        np.testing.assert_array_equal(found.predictions[0, rows], np.asarray(hb.predict(model, X))[rows])
+    assert np.sum(found.fold == 2) == 1001 > np.sum(found.fold == 1) > np.sum(found.fold == 0)
+
+
+def test_dart_cannot_keep_models():
+    with pytest.raises(ValueError, match="keep_models cannot go with boosting='dart'"):
+        hb.cross_validate(X, Y, hb.Config(boosting="dart"), keep_models=True)
 
 
 @pytest.mark.slow
@@ -94,6 +130,7 @@ def test_a_failed_member_is_named_and_cannot_win():
         found = run([bad, good])
     assert found.best == 1 and list(found.failures) == [0] and "failed=[0]" in repr(found)
     assert np.isnan(found.predictions[0]).all() and np.isnan(found.scores[0]) and found.rounds[0] == 0
+    assert list(map(len, found.models)) == [0, 3]
     np.testing.assert_array_equal(found.predictions[1], result().predictions[0])
     with pytest.raises(ValueError, match="failed for 2 of 2 members"):
         run([bad, bad])
@@ -155,6 +192,14 @@ ROW = np.arange(len(Y))
         ({"folds": ROW[1:] % 2, "split": None}, "for each of the 2001 rows"),
         ({"folds": Y, "split": None}, "Fold 0: Metric 'auc' is not defined"),
         ({"hypers": hb.Hyper(learning_rate=np.array([0.1, 0.2]))}, "is not a grid"),
+        ({"folds": [(ROW[:9], ROW[9:])]}, "has no effect when folds gives each fold's rows"),
+        ({"folds": [(ROW[:9], ROW[8:])], "split": None}, "both trains on row 8 and holds it out"),
+        ({"folds": [(ROW[:9], ROW[9:] + 1)], "split": None}, "held-out rows of fold 0 must be .* from 0 to 2000"),
+        ({"folds": [(ROW < 9, ROW >= 9)], "split": None}, "must be a list of row numbers"),
+        ({"folds": [([1, 1], ROW[9:])], "split": None}, "training rows of fold 0 have repeats"),
+        ({"folds": [(ROW, [])], "split": None}, "held-out rows of fold 0 include none"),
+        ({"folds": [(ROW[:9], ROW[9:])], "split": None, "group": ROW // 5}, "divide the group of row 9"),
+        ({"folds": iter([]), "split": None}, "gave no fold"),
         ({"hypers": []}, "hypers is empty"),
         ({"hypers": hb.grid(hb.Hyper(), max_leaves=[4, 99])}, "can only lower"),
         ({"batch_size": 0}, "batch_size must be at least 1"),
