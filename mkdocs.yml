@@ -5,6 +5,7 @@ nav:
   - A first model: index.md
   - Training:
       - training.md
+      - autofit.md
       - data.md
       - frames.md
       - objectives.md

@@ -1,6 +1,8 @@
 """Gradient-boosted trees as pure JAX functions, with the same bits on every device."""
 
 from hessboost_jax import _moved, portable
+from hessboost_jax._autofit.autofit import autofit
+from hessboost_jax._autofit.report import AutofitReport
 from hessboost_jax._boosting.halves import append, grow
 from hessboost_jax._boosting.histogram import histogram
 from hessboost_jax._boosting.loop import train
@@ -51,6 +53,7 @@ _exported.register()
 
 __version__ = "0.1.0"
 __all__ = [
+    "AutofitReport",
     "Bins",
     "Calibration",
     "Checkpoint",
@@ -65,6 +68,7 @@ __all__ = [
     "Objective",
     "State",
     "append",
+    "autofit",
     "check",
     "combine",
     "conformal",

@@ -1,4 +1,4 @@
-"""Each library with no setting but its objective. A learner trains, and returns what predicts and counts its leaves."""
+"""Each library with no setting but its objective. A learner trains, and returns how to predict and to count leaves."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+import hessboost_jax as hb
 from benchmarks.autofit.tables import Table
 
 FOLDS, PATIENCE = 5, 50
@@ -64,7 +65,14 @@ def xgboost(table: Table, threads: int) -> Trained:
 
     kind = xgboost.XGBRegressor if table.objective == "regression" else xgboost.XGBClassifier
     model = kind(n_jobs=threads, enable_categorical=True).fit(table.x, table.y)
-    return Trained(_predictor(model, table), lambda: sum(tree.count("leaf=") for tree in model.get_booster().get_dump()))
+    return Trained(
+        _predictor(model, table), lambda: sum(tree.count("leaf=") for tree in model.get_booster().get_dump())
+    )
 
 
-PEERS = {learner.__name__: learner for learner in (catboost, bagged_catboost, lightgbm, xgboost)}
+def hessboost_jax(table: Table, threads: int, **options: Any) -> Trained:
+    model = hb.autofit(table.x, table.y, objective=table.objective, progress=False, **options)
+    return Trained(lambda x: hb.predict(model, x), lambda: np.sum(model.trees.num_leaves) * model.leaves.shape[3])
+
+
+LEARNERS = {learner.__name__: learner for learner in (hessboost_jax, catboost, bagged_catboost, lightgbm, xgboost)}

@@ -12,15 +12,18 @@ from hessboost_jax._model.model import Model
 
 
 class Interrupted(KeyboardInterrupt):
-    """What Ctrl-C raises once `fit` has begun its rounds.
+    """What Ctrl-C raises once `fit` or `autofit` has begun its rounds.
 
     Attributes:
-        model: Every round so far, even with `patience`. `fit(..., model=model)` continues training it.
-        history: As `fit` returns it, for the rounds that this call has run.
+        model: Every round so far, even with `patience`. `fit(..., model=model)` continues training it. From
+            `autofit`, the best ensemble so far.
+        history: As `fit` returns it, for the rounds that this call has run. Empty from `autofit`.
+        report: From `autofit`, its `AutofitReport`; else None.
     """
 
     model: Model
     history: dict[str, dict[str, np.ndarray]]
+    report: Any = None
 
 
 class Listener:

@@ -21,6 +21,7 @@ class Stream(enum.IntEnum):
     NODE_COLUMNS = 6
     DROP = 7
     FOLDS = 8
+    AUTOFIT = 16
 
 
 def mix(x: Any) -> Any:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 
+from hessboost_jax._autofit.autofit import autofit
 from hessboost_jax._data import row_arrays
 from hessboost_jax._data.frames import is_frame
 from hessboost_jax._data.schema import numeric_array
@@ -29,6 +30,8 @@ from hessboost_jax.sklearn._parameters import Parameters
 from hessboost_jax.sklearn._ported_calls import PortedFit, either, read_call
 from hessboost_jax.sklearn._prediction import predicted
 from hessboost_jax.sklearn._translation import Given
+
+_NOT_WITH_AUTOFIT = ("num_rounds", "patience", "min_delta", "callbacks", "base_score")
 
 
 @dataclasses.dataclass(kw_only=True, repr=False, eq=False)
@@ -111,6 +114,7 @@ class Estimator(Parameters):
             checks.instance("init_model", model, Model)
         # If this fit fails, the last one's model must not be read with this one's columns and classes.
         self.__dict__.pop("model_", None)
+        self.__dict__.pop("autofit_report_", None)
         if rows.y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         x = self._features(rows.x, reset=True)
@@ -123,7 +127,10 @@ class Estimator(Parameters):
                 categorical = columns.by_position("categorical", "categorical_feature", categorical)
             given.put("categorical", categorical, "fit's categorical_feature")
         rows = self._learn_labels(rows, given, init_model)
-        config, hyper, options = translation.settings(given, metrics, bool(sets))
+        automatic = checks.flag("autofit", given.values.pop("autofit", False))
+        if automatic:
+            _refuse_with_autofit(given, bool(sets), model is not None)
+        config, hyper, options = translation.settings(given, metrics, automatic or bool(sets))
         y, others = self._row_arrays(rows, True)
         check_consistent_length(x, y)
         valid = {}
@@ -133,8 +140,15 @@ class Estimator(Parameters):
             except (TypeError, ValueError) as error:
                 raise type(error)(f"Evaluation set {name!r}: {error}") from None
         with self._limit_threads():
-            run = prepare(x, y, config, hyper, model=model, valid=valid, meanwhile=start_compiling, **options | others)
-            self._train(run)
+            if automatic:
+                options = {key: value for key, value in options.items() if key not in _NOT_WITH_AUTOFIT} | others
+                found, self.autofit_report_ = autofit(x, y, config=config, hyper=hyper, return_report=True, **options)
+                self._keep(found, {}, 0, False)
+            else:
+                options |= others
+                self._train(
+                    prepare(x, y, config, hyper, model=model, valid=valid, meanwhile=start_compiling, **options)
+                )
         return self
 
     def _train(self, run: Run) -> None:
@@ -205,6 +219,12 @@ class Estimator(Parameters):
         tags = super().__sklearn_tags__()
         tags.target_tags.required = tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
+
+
+def _refuse_with_autofit(given: Given, has_sets: bool, has_model: bool) -> None:
+    unused = [given.given.get(key, key) for key in _NOT_WITH_AUTOFIT if given.values.get(key) not in (None, [])]
+    if unused := unused + ["eval_set"] * has_sets + ["init_model"] * has_model:
+        raise ValueError(f"autofit=True makes its own folds, start and rounds, so it cannot go with {unused[0]}.")
 
 
 def settle_objective(given: Given, default: str, allowed: tuple[str, ...]) -> str | Objective:

@@ -28,10 +28,12 @@ Class = TypeVar("Class", bound=type["Parameters"])
 class Parameters(BaseEstimator):
     """What all three estimators take. A name that `Config` or `Hyper` has means the same here.
 
-    None stands for the default.
+    None stands for the default. With `autofit=True`, `fit` trains by `hessboost_jax.autofit`, which chooses the trees'
+    settings and the rounds, and keeps its report as `autofit_report_`.
     """
 
     objective: str | Objective | None = None
+    autofit: bool = False
     n_estimators: int = 100
     learning_rate: float = Hyper.learning_rate
     num_leaves: int | None = None

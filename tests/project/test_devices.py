@@ -109,3 +109,15 @@ def test_histograms_of_floats(rows, num_nodes):
         return jax.vmap(lambda values: hb.histogram(data, values, node=node, num_nodes=num_nodes))(values)
 
     assert np.isfinite(on_both(run)).all()
+
+
+@pytest.mark.parametrize("name", ["categories", "multiclass"])
+def test_autofit(name):
+    x, y, columns = runs.arrays(name)
+
+    def run():
+        options = {"objective": runs.RUNS[name].config.objective, "categorical": runs.RUNS[name].categorical}
+        model, report = hb.autofit(x, y, return_report=True, **options, **columns)
+        return model, report.weights, report.predictions, [(each.rounds, each.score) for each in report.members]
+
+    assert np.count_nonzero(on_both(run)[1]) > 1

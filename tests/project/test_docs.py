@@ -16,7 +16,7 @@ EXAMPLES = {
     for page in sorted(DOCS.glob("*.md"))
     if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
 }
-SLOW = ("sweeps", "many-devices", "between-rounds", "uncertainty", "survival")
+SLOW = ("autofit", "sweeps", "many-devices", "between-rounds", "uncertainty", "survival")
 """Each compiles its own loops, whose calls have quick tests and run examples of their own."""
 
 

@@ -1,0 +1,1 @@
+"""`autofit`: a portfolio of settings races on several folds, and the best of them become one model."""

@@ -1,0 +1,180 @@
+"""The members of a portfolio train side by side, a stage at a time, until each has stopped or been dropped.
+
+Every decision rests on losses that have the same bits everywhere, and is taken once all members have finished the
+stage. So neither the device nor the size of a batch can change it.
+"""
+
+import operator
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+
+from hessboost_jax._autofit import stages
+from hessboost_jax._autofit.portfolio import Setting
+from hessboost_jax._autofit.stages import Job, Stage
+from hessboost_jax._boosting.status import describe
+from hessboost_jax._data.row_arrays import host_weights
+from hessboost_jax._fit.folds import Splits
+from hessboost_jax._fit.room import runs_that_fit
+from hessboost_jax._fit.run import Run
+from hessboost_jax._model.model import Model
+from hessboost_jax._model.resize import with_length
+from hessboost_jax._numerics import hashing
+from hessboost_jax._settings.config import Config
+
+MOST_STAGES = 48
+_GRACE = 4
+"""No member is dropped before so many stages."""
+Outcome = Literal["running", "stopped", "dropped", "limit", "failed"]
+
+
+class Entrant(NamedTuple):
+    """A setting's runs: one for each fold, and a last one on all rows, whose trees go into the model.
+
+    Attributes:
+        sums: float32[runs, outputs, rows], each run's margins; None once it has ended.
+        losses: The out-of-fold loss after 0, 1, 2... stages; inf where it was not finite.
+        held_out: float32[outputs, rows], the out-of-fold margins at the best stage.
+        trees: The last run's rounds, as a model for each stage.
+        failure: Why it failed, if it did.
+    """
+
+    setting: Setting
+    sums: np.ndarray | None
+    losses: tuple[float, ...]
+    held_out: np.ndarray
+    trees: tuple[Model, ...] = ()
+    outcome: Outcome = "running"
+    failure: str = ""
+    coarseness: float = 0.0
+
+    @property
+    def best(self) -> int:
+        """The stages up to the lowest loss."""
+        return self.losses.index(min(self.losses))
+
+    def ended(self, outcome: Outcome) -> "Entrant":
+        return self._replace(outcome=outcome, sums=None, trees=self.trees[: self.best])
+
+
+def verdict(losses: tuple[float, ...], leader: float, most: int) -> Outcome:
+    """What becomes of a member with these losses by stage, when the lowest of any member is `leader`."""
+    done, lowest = len(losses) - 1, min(losses)
+    best = losses.index(lowest)
+    if done - best >= max(2, best // 4):
+        return "stopped"
+    # It is hopeless if twice what it gained in the last quarter of its stages would not take it to the leader.
+    if done >= _GRACE and lowest - 2 * (min(losses[: -(done // 4)]) - lowest) > leader:
+        return "dropped"
+    return "limit" if done == most else "running"
+
+
+class Race:
+    """The rows, their folds and the entrants. An entrant is replaced whole, so Ctrl-C always finds a sound one.
+
+    Attributes:
+        start: The model of no rounds, from all rows.
+        origin: float32[outputs, rows], the out-of-fold margins before any round.
+    """
+
+    def __init__(self, run: Run, splits: Splits, settings: list[Setting], batch_size: int | None) -> None:
+        self._run, self._config, data = run, settings[0].config, run.data
+        trains, holds = (with_length(each, data.num_rows, 1) for each in splits)
+        self._trains = jax.device_put(np.concatenate([trains, np.ones_like(trains[:1])]))
+        self._fold = with_length(np.maximum(splits.fold, 0), data.num_rows)
+        self._scored = data.replace(weight=host_weights(data.weight, data.num_rows) * holds.any(0))
+        models, status = jax.device_get(stages.starts(self._config, data, self._trains))
+        if status.any():
+            fold = int(np.argmax(status != 0))
+            raise ValueError(f"Fold {fold} cannot be trained: {describe(int(status[fold]))}. Use other folds.")
+        self.start: Model = jax.tree.map(operator.itemgetter(-1), models)
+        sums = np.broadcast_to(models.base.view(np.float32)[..., None], (*models.base.shape, data.num_rows))
+        self.origin = self._out_of_fold(sums)
+        first = (self.loss(self.origin),)
+        self.entrants = [Entrant(setting, sums, first, self.origin) for setting in settings]
+        configs = [setting.config for setting in settings]
+        self._sizes = {each: self._batch_size(each, configs.count(each), batch_size) for each in configs}
+
+    def loss(self, margins: np.ndarray) -> float:
+        """The metric of out-of-fold margins, negated if higher is better; inf if it is not finite."""
+        loss = float(stages.loss_of(self._config, self._scored, self._run.hyper, margins, self._run.metrics))
+        return loss if np.isfinite(loss) else np.inf
+
+    def run(self, most: int) -> Iterator[None]:
+        """Runs up to `most` stages, and yields after each batch."""
+        for config, size in self._sizes.items():  # The programs compile side by side.
+            member = next(n for n, each in enumerate(self.entrants) if each.setting.config == config)
+            stages.run_stage.start(config, self._run.data, self._trains, _batch(self._jobs(member, 0)[:size], size))
+        for stage in range(most):
+            running = [number for number, each in enumerate(self.entrants) if each.outcome == "running"]
+            if not running:
+                return
+            for config in self._sizes:
+                yield from self._advance(
+                    config, [n for n in running if self.entrants[n].setting.config == config], stage
+                )
+            leader = min(min(each.losses) for each in self.entrants)
+            for number in running:
+                entrant = self.entrants[number]
+                if (outcome := "failed" if entrant.failure else verdict(entrant.losses, leader, most)) != "running":
+                    self.entrants[number] = entrant.ended(outcome)
+
+    def _out_of_fold(self, sums: np.ndarray) -> np.ndarray:
+        return np.take_along_axis(sums, self._fold[None, None], 0)[0]
+
+    def _batch_size(self, config: Config, members: int, most: int | None) -> int:
+        """Runs in a batch. All of a config's batches have this size, so that they share a program."""
+        runs = len(self._trains)
+        most = most or runs_that_fit(config, self._run.data, len(self.origin), stages.ROUNDS, runs)
+        batches = -(-members * runs // most)
+        return -(-members * runs // batches)
+
+    def _jobs(self, member: int, stage: int) -> list[Job]:
+        entrant = self.entrants[member]
+        assert entrant.sums is not None
+        seed = hashing.draw(
+            hashing.draw(hashing.draw(np.uint32(self._run.seed), hashing.Stream.AUTOFIT), member), stage
+        )
+        hyper = jax.tree.map(_as_array, entrant.setting.at_stage(stage))
+        return [Job(np.int32(run), hashing.draw(seed, run), hyper, sums, True) for run, sums in enumerate(entrant.sums)]
+
+    def _advance(self, config: Config, members: list[int], stage: int) -> Iterator[None]:
+        """One stage of these members. A batch may hold several members, or a part of one."""
+        jobs, size = [job for member in members for job in self._jobs(member, stage)], self._sizes[config]
+        waiting, runs = iter(members), len(self._trains)
+        done: list[tuple[Stage, int]] = []
+        for first in range(0, len(jobs), size):
+            own = jobs[first : first + size]
+            batch = jax.device_get(stages.run_stage(config, self._run.data, self._trains, _batch(own, size)))
+            done += [(batch, place) for place in range(len(own))]
+            while len(done) >= runs:
+                member, results, done = next(waiting), done[:runs], done[runs:]
+                self.entrants[member] = self._after(self.entrants[member], results)
+            yield
+
+    def _after(self, entrant: Entrant, results: list[tuple[Stage, int]]) -> Entrant:
+        """`results` has each run's batch, and its place there. A member that fails keeps its earlier stages."""
+        if status := next((int(batch.status[place]) for batch, place in results if batch.status[place]), 0):
+            return entrant._replace(failure=describe(status))
+        sums = np.stack([batch.sums[place] for batch, place in results])
+        held_out, (last, place) = self._out_of_fold(sums), results[-1]
+        loss = self.loss(held_out)
+        return entrant._replace(
+            sums=sums,
+            losses=(*entrant.losses, loss),
+            held_out=held_out if loss < min(entrant.losses) else entrant.held_out,
+            # A view would keep the whole batch in memory.
+            trees=(*entrant.trees, jax.tree.map(lambda array: array[place].copy(), last.model)),
+            coarseness=max(entrant.coarseness, float(last.coarseness[place])),
+        )
+
+
+def _as_array(value: Any) -> np.ndarray:
+    return np.asarray(value, np.float32 if isinstance(value, float) else None)
+
+
+def _batch(jobs: list[Job], size: int) -> Job:
+    filled = jobs + [jobs[0]._replace(enabled=False)] * (size - len(jobs))
+    return jax.tree.map(lambda *values: np.stack(values), *filled)
