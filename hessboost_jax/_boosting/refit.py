@@ -32,7 +32,7 @@ from hessboost_jax._objectives.smooth import flush, mul
 from hessboost_jax._programs.program import LARGE, program
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
-from hessboost_jax._settings.hyper import RANGES, Hyper, on_device
+from hessboost_jax._settings.hyper import Hyper, on_device, ranges_of
 from hessboost_jax._typing import ArrayLike, BackendName, Features, PyTree
 from pallas_kernels.runtime.lowerings import LOWERINGS
 
@@ -109,7 +109,7 @@ def _backend(config: Config) -> BackendName:
 def _settings(hyper: Hyper) -> tuple[Hyper, Array]:
     """`on_device`, with derivatives at 0 too."""
     result, in_range = on_device(hyper)
-    real = {name: flush(getattr(hyper, name)) for name, allowed in RANGES.items() if not allowed.whole}
+    real = {name: flush(getattr(hyper, name)) for name, allowed in ranges_of(hyper).items() if not allowed.whole}
     return result.replace(**real), in_range
 
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from hessboost_jax._boosting import binned
@@ -12,9 +13,8 @@ from hessboost_jax._boosting.state import State
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._grower.grower import GrownTree, TreeInputs, grow
 from hessboost_jax._grower.leaf_values import Renewal, leaf_values
-from hessboost_jax._grower.plan import Plan, tree_params
+from hessboost_jax._grower.plan import BinnedRows, Plan, tree_params
 from hessboost_jax._grower.quantise import Precision, Quantised, quantise
-from hessboost_jax._grower.waves import BinnedRows
 from hessboost_jax._model.model import Trees
 from hessboost_jax._numerics import collectives, floats, hashing, keys
 from hessboost_jax._numerics.hashing import Stream
@@ -62,6 +62,7 @@ def _plan(state: State, data: Dataset, constant_hessian: bool) -> Plan:
         packed_levels=config.packed_levels if packed else 0,
         stochastic=config.stochastic_rounding,
         constant_hessian=packed and constant_hessian and not is_weighted(data) and config.sampling != "goss",
+        counts=config.count_rows,
     )
     return Plan(config, data.bins.layout, precision, state.model.leaves.shape[3], axis=data.axis)
 
@@ -80,8 +81,12 @@ def _tree_inputs(
         grad, hess = (unit.value(integers.values[..., k]) for k, unit in enumerate(units))
         # The integers sum to under 2**31, and two more bits cover a unit's factor.
         powers = jnp.broadcast_to(jnp.stack([unit.power for unit in units]) + 2, powers.shape)
-    params = tree_params(plan, hyper, integers, hashing.draw(round_seed(state, Stream.TREE_COLUMNS), tree))
-    return TreeInputs(integers.values, active & integers.finite, grad, hess, powers, params), integers
+    params = tree_params(plan, hyper, integers, count, hashing.draw(round_seed(state, Stream.TREE_COLUMNS), tree))
+    values = integers.values
+    if plan.precision.counts:
+        # Rows that are not active are never added.
+        values = jnp.concatenate([values, jnp.broadcast_to(np.int32([0, 1]), (plan.outputs, *values.shape[1:]))])
+    return TreeInputs(values, active & integers.finite, grad, hess, powers, params), integers
 
 
 def _in_real_units(plan: Plan, grown: GrownTree, integers: Quantised) -> tuple[tuple[Array, Array], Array, Array]:
@@ -133,6 +138,7 @@ def fit_round(
         learning_rate=learning_rate,
         renewal=renewal,
         log_link=gradients.log_link,
-        bounds=bounds,
+        # A symmetric tree has no bounds while it grows, as no node can refuse a split.
+        bounds=None if plan.symmetric else bounds,
     )
     return Round(trees, map_leaves(gradients.leaf_map, steps, learning_rate), grown.leaf, integers)

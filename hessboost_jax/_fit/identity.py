@@ -87,7 +87,7 @@ def _config(config: Config) -> dict[str, Any]:
 
 def _hyper(hyper: Hyper) -> dict[str, Any]:
     """The values as the device reads them."""
-    values = {name: np.asarray(getattr(hyper, name))[()] for name in RANGES}
+    values = {name: np.asarray(getattr(hyper, name) or 0)[()] for name in RANGES}
     entries = {name: int(v) if RANGES[name].whole else float(str(np.float32(v))) for name, v in values.items()}
     return entries | {"loss_params": _digest(hyper.loss_params)}
 

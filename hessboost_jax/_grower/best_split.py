@@ -1,7 +1,4 @@
-"""From the histograms of a wave's new nodes to each one's best split.
-
-The backend's split search covers numeric features of up to 256 bins. Wider ones and categories are searched here.
-"""
+"""From the histograms of a wave's new nodes to each one's best split."""
 
 import functools
 from collections.abc import Callable
@@ -12,84 +9,73 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from hessboost_jax._data.layout import Layout
-from hessboost_jax._grower.categories import best_subset
+from hessboost_jax._grower import random_cuts
+from hessboost_jax._grower.by_feature import (
+    feature_histogram,
+    narrow_features,
+    side_by_side,
+    winning_subset,
+    with_other_features,
+)
+from hessboost_jax._grower.categories import best_subset, node_gains
 from hessboost_jax._grower.feature_sampling import SAMPLER
 from hessboost_jax._grower.gain import SplitConstraints
-from hessboost_jax._grower.plan import Plan, TreeParams
+from hessboost_jax._grower.plan import BinnedRows, Plan, TreeParams
 from hessboost_jax._numerics import floats
 from pallas_kernels.frontier import Children, SplitInfo
 from pallas_kernels.frontier.nodes import Nodes
-from pallas_kernels.packing import WINDOW
 from pallas_kernels.runtime.backends import Backend
 from pallas_kernels.runtime.dispatch import over_members
-from pallas_kernels.split_search import as_sums, best_cuts, last_left_bin, make_cut, missing_goes_left
+from pallas_kernels.split_search import as_sums, best_cuts, last_left_bin, missing_goes_left
 
 
-def _histogram(layout: Layout, histograms: Array, slot: Array, feature: Array, size: int) -> Array:
-    """int32[limbs * outputs, size, 2]: one feature's histogram in one node, padded with empty bins."""
-    first, own = (jnp.asarray(table, jnp.int32)[feature] for table in (layout.first_windows, layout.sizes))
-    bins = jnp.arange(size, dtype=jnp.int32)
-    cells = histograms.at[slot, :, bins & (WINDOW - 1), first + (bins >> 8)].get(mode="clip")
-    return jnp.where((bins < own)[None, :, None], cells.swapaxes(0, 1), 0)
+def _draws(plan: Plan, binned: BinnedRows, params: TreeParams, node: Nodes) -> tuple[Array, Array]:
+    """For an extra tree, each feature's draw in this node, and the cut that it picks."""
+    draws = random_cuts.feature_draws(params.features.seed, node.path, plan.layout.num_features)
+    return draws, random_cuts.random_cut(draws, random_cuts.value_bins(binned.edges))
 
 
 def _by_feature(
     plan: Plan,
-    level_counts: Array | None,
+    binned: BinnedRows,
     histograms: Array,
     params: TreeParams,
     node: Nodes,
     constraints: SplitConstraints,
-    narrow_gain: Array,
-    narrow_cut: Array,
+    narrow: tuple[Array, Array],
 ) -> tuple[Array, Array, list[Array]]:
-    """One node's best gain and cut for every feature, and the bit sets of each of `layout.groups(categorical=True)`."""
-    layout = plan.layout
-    narrow = layout.features[: layout.packing.narrow]
-    numeric = np.flatnonzero(~layout.is_categorical[narrow])
-    found, subsets = [(narrow[numeric], narrow_gain[numeric], narrow_cut[numeric])], []
+    """`with_other_features` for one node."""
+    layout, split_gain = plan.layout, plan.split_gain
+    draws, only = _draws(plan, binned, params, node) if plan.config.extra_trees else (None, None)
 
-    def read(features: np.ndarray, size: int) -> Array:
-        return jax.vmap(lambda feature: _histogram(layout, histograms, node.slot, feature, size))(features)
+    def cuts(features: np.ndarray, size: int) -> tuple[Array, Array]:
+        cells = as_sums(side_by_side(layout, histograms, node.slot, features, size), plan.outputs)
+        signs, own = jnp.asarray(plan.signs[None, features]), None if only is None else only[features]
+        return best_cuts(cells, constraints, signs, split_gain, own, lazy=False)
 
-    for size, features in layout.groups(categorical=False).items():
-        if size > WINDOW:
-            cells = as_sums(jnp.moveaxis(read(features, size), 0, 2), plan.outputs)
-            signs = jnp.asarray(plan.signs[None, features])
-            found.append((features, *best_cuts(cells, constraints, signs, plan.split_gain, lazy=False)))
-
-    def subset(cells: Array, levels: Array) -> tuple[Array, Array, Array]:
+    def subset(feature: Array, size: int, levels: Array) -> tuple[Array, Array, Array]:
         assert params.categories is not None
-        sums, longest = as_sums(cells, plan.outputs), plan.config.max_cat_threshold
-        return best_subset(sums, constraints, node.global_count, levels, params.categories, plan.split_gain, longest)
+        cells = as_sums(feature_histogram(layout, histograms, node.slot, feature, size), plan.outputs)
+        rules = params.categories, split_gain, plan.config.max_cat_threshold
+        draw, gains = None if draws is None else draws[feature], node_gains(cells, constraints, split_gain)
+        return best_subset(cells, constraints, node.global_count, levels, *rules, draw, gains)
 
-    for size, features in layout.groups(categorical=True).items():
-        assert level_counts is not None
-        levels = level_counts[np.searchsorted(layout.categorical, features)]
-        gain, is_sorted, bits = jax.vmap(subset)(read(features, size), levels)
-        found.append((features, gain, make_cut(is_sorted.astype(jnp.int32), bits[:, 0] & 1)))
-        subsets.append(bits)
-
-    features, gains, cuts = zip(*found, strict=True)
-    in_order = np.argsort(np.concatenate(features))
-    return jnp.concatenate(gains)[in_order], jnp.concatenate(cuts)[in_order], subsets
+    return with_other_features(layout, binned.level_counts, narrow, cuts, subset)
 
 
-def _winning_subset(plan: Plan, subsets: list[Array], feature: Array) -> Array:
-    """int32[..., category_words]: the bit set of each node's `feature`, or zeros if that is numeric."""
-    total = jnp.zeros((*feature.shape, plan.category_words), jnp.int32)
-    for features, bits in zip(plan.layout.groups(categorical=True).values(), subsets, strict=True):
-        own = jnp.where((feature[..., None] == features[None, None, None])[..., None], bits, 0).sum(-2, jnp.int32)
-        total |= jnp.pad(own, [(0, 0)] * feature.ndim + [(0, plan.category_words - own.shape[-1])])
-    return total
+def _value(plan: Plan, histograms: Array, _: TreeParams, node: Nodes, constraints: SplitConstraints) -> Array:
+    """The node's smoothed value. The bins of any feature add up to its total."""
+    cells = feature_histogram(plan.layout, histograms, node.slot, 0, int(plan.layout.sizes[0]))
+    return floats.to_bits(
+        floats.flush(plan.split_gain.smoothed_value(as_sums(cells.sum(1, jnp.int32), 1), constraints))
+    )
 
 
 def _middle(
     plan: Plan, histograms: Array, _: TreeParams, node: Nodes, constraints: SplitConstraints, best: SplitInfo
 ) -> Array:
     """The mean of the split's two leaf values, which bounds each side's later leaves in a monotone feature."""
-    cells = _histogram(plan.layout, histograms, node.slot, best.feature, plan.layout.largest(categorical=False))
+    cells = feature_histogram(plan.layout, histograms, node.slot, best.feature, plan.layout.largest(categorical=False))
     bins = jnp.arange(cells.shape[1], dtype=jnp.int32)
     goes_left = jnp.where(bins == 0, missing_goes_left(best.cut) == 1, bins <= last_left_bin(best.cut))
     left, total = (as_sums(x.sum(1, jnp.int32), 1) for x in (jnp.where(goes_left[None, :, None], cells, 0), cells))
@@ -101,7 +87,7 @@ def _middle(
 def best_splits(
     plan: Plan,
     backend: Backend,
-    level_counts: Array | None,
+    binned: BinnedRows,
     histograms: Array,
     params: TreeParams,
     children: Children,
@@ -116,10 +102,6 @@ def best_splits(
         set of the levels that it sends left.
     """
     layout = plan.layout
-    signs = jnp.asarray(plan.signs[layout.features[: layout.packing.narrow]])
-    histograms, gains, cuts = backend.search(
-        histograms, children.pairs, children.constraints, signs, plan.split_gain, plan.outputs
-    )
 
     def per_node(function: Callable[..., Any], *by_node: Any) -> Any:
         def member(histograms: Array, params: TreeParams, nodes: Array, numbers: Array, *rest: Any) -> Any:
@@ -128,10 +110,19 @@ def best_splits(
 
         return over_members(member)(histograms, params, children.nodes, children.constraints, *by_node)
 
+    only, narrow = None, narrow_features(layout)
+    if plan.config.extra_trees:
+        only = per_node(lambda _, params, node, __: _draws(plan, binned, params, node)[1][narrow])
+    signs = jnp.asarray(plan.signs[narrow])
+    histograms, gains, cuts = backend.search(
+        histograms, children.pairs, children.constraints, signs, plan.split_gain, plan.outputs, only
+    )
     subsets: list[Array] = []
     if layout.categorical or layout.packing.wide:
-        gains, cuts, subsets = per_node(functools.partial(_by_feature, plan, level_counts), gains, cuts)
+        gains, cuts, subsets = per_node(functools.partial(_by_feature, plan, binned), (gains, cuts))
     best = backend.best_feature(SAMPLER, params.features, children.nodes, gains, cuts, allowed)
     if plan.split_gain.monotone:
         best = best._replace(middle=per_node(functools.partial(_middle, plan), best))
-    return histograms, best, _winning_subset(plan, subsets, best.feature) if subsets else None
+    if params.constraints.smoothing is not None:
+        best = best._replace(value=per_node(functools.partial(_value, plan)))
+    return histograms, best, winning_subset(plan, subsets, best.feature) if subsets else None

@@ -5,7 +5,9 @@ The rules work element by element, on arrays or on one thread's scalars. `pallas
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from hessboost_jax._grower.gain import SplitConstraints
@@ -79,10 +81,19 @@ def _child(
     )
 
 
-def _constraints(node: Nodes, root: SplitConstraints) -> SplitConstraints:
-    """Histograms hold no counts, so `min_child_samples` becomes a share of the node's Hessian, as in LightGBM."""
-    share = floats.div(root.min_share, jnp.maximum(node.global_count, 1))
-    return root._replace(min_share=share, low=floats.from_bits(node.low), high=floats.from_bits(node.high))
+def _constraints(node: Nodes, root: SplitConstraints) -> list[Array]:
+    """Settings in rows become shares of the node. Unless rows are counted, its Hessian then stands for them."""
+    rows = jnp.maximum(node.global_count, 1)
+    low, high = floats.from_bits(node.low), floats.from_bits(node.high)
+    own = root._replace(min_share=floats.div(root.min_share, rows), low=low, high=high)
+    if root.smoothing is not None:
+        share = floats.div(root.smoothing, floats.as_float(rows) + root.smoothing)
+        own = own._replace(
+            smoothing=floats.div(root.smoothing, rows),
+            parent_value=floats.from_bits(node.value),
+            parent_share=jnp.where(node.depth > 0, share, np.float32(0)),
+        )
+    return jax.tree.leaves(own)
 
 
 def _routing(tables: _FeatureTables, node: Nodes, listed: Array) -> tuple[Array, Array]:
@@ -95,6 +106,6 @@ def node_rules(plan: Plan) -> NodeRules:
     """The rules for this plan's features."""
     layout = plan.layout
     columns = (layout.fields, layout.is_categorical, plan.signs)
-    needed = (layout.packing.wide, layout.categorical, plan.split_gain.monotone)
+    needed = (layout.packing.wide, layout.categorical, plan.split_gain.monotone and not plan.symmetric)
     tables = (jnp.asarray(x, jnp.int32) if need else None for x, need in zip(columns, needed, strict=True))
     return NodeRules(_FeatureTables(*tables), _child, _constraints, _routing)

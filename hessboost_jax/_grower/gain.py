@@ -12,7 +12,7 @@ It is symmetric in the two sides bit for bit, so mirrored splits tie exactly.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +20,7 @@ from jax import Array
 
 from hessboost_jax import portable
 from hessboost_jax._grower.quantise import Precision
-from hessboost_jax._numerics.floats import div, flush, mul
+from hessboost_jax._numerics.floats import as_float, div, flush, mul
 from pallas_kernels.split_search import NO_GAIN, Sums
 
 Pair = tuple[Array, Array]
@@ -30,9 +30,12 @@ class SplitConstraints(NamedTuple):
     """What a node's split must obey, in the units of the tree's integers.
 
     Attributes:
-        min_share: The least share of the node's Hessian in a child.
+        min_share: The least share of the node's rows in a child.
         low: The least value of a leaf under this node.
         high: The greatest.
+        smoothing: `path_smooth` as a share of the node's rows. Like the next two, it is None without that setting.
+        parent_value: The smoothed value of the node's parent.
+        parent_share: The share of that in the node's own value.
     """
 
     reg_lambda: Array
@@ -42,16 +45,31 @@ class SplitConstraints(NamedTuple):
     min_share: Array
     low: Array
     high: Array
+    smoothing: Array | None = None
+    parent_value: Array | None = None
+    parent_share: Array | None = None
 
 
 def _clip(x: Array, low: Array, high: Array) -> Array:
     return jnp.where(x < low, low, jnp.where(x > high, high, x))
 
 
+def _towards(value: Array, target: Array, share: Array) -> Array:
+    return value + mul(share, target - value)
+
+
+def _smoothed(value: Array, constraints: SplitConstraints) -> Array:
+    """A node's value, from its Newton step."""
+    assert constraints.parent_value is not None and constraints.parent_share is not None
+    moved = _towards(value, constraints.parent_value, constraints.parent_share)
+    return _clip(moved, constraints.low, constraints.high)
+
+
 def _gain(
-    left: Pair, right: Pair, total: Pair, constraints: SplitConstraints, extra_lambda: Array | None
-) -> tuple[Array, Array, Array]:
-    """One output's gain, and its two leaf values."""
+    sides: Sequence[Pair], sizes: Sequence[Array], constraints: SplitConstraints, extra_lambda: Array | None
+) -> tuple[Array, Array, Array, Array]:
+    """One output's gain, its two leaf values, and the node's Newton step. The sides are left, right and total."""
+    left, right, total = sides
     # The soft threshold takes this much off each sum of gradients.
     l1_left, l1_right, l1_total = (
         _clip(grad, -constraints.reg_alpha, constraints.reg_alpha) for grad, _ in (left, right, total)
@@ -72,18 +90,22 @@ def _gain(
     rest = mul(excess, mul(whole, 2) + excess) + mul(mul(charge, parent), whole)
     gain = mul(mul(gap, per_size), mul(gap, per_shares)) + mul(rest, per_size)
 
-    def bounded(value: Array, curvature: Array) -> tuple[Array, Array]:
-        """The value within the monotone bounds, and the gain that this costs."""
-        held = _clip(value, constraints.low, constraints.high)
+    def bounded(value: Array, curvature: Array, size: Array) -> tuple[Array, Array]:
+        """The value once it is smoothed and within the monotone bounds, and the gain that this costs."""
+        held = value
+        if constraints.smoothing is not None:
+            prior = mul(constraints.smoothing, sizes[2])
+            held = _towards(value, _smoothed(parent, constraints), div(prior, size + prior))
+        held = _clip(held, constraints.low, constraints.high)
         return held, mul(mul(held - value, curvature), held - value)
 
     to_value = -mul(per_shares, per_size)
-    value_left, loss_left = bounded(mul(pull_left, to_value), left[1] + penalty)
-    value_right, loss_right = bounded(mul(pull_right, to_value), right[1] + penalty)
-    gain += bounded(parent, total[1] + constraints.reg_lambda)[1] - (loss_left + loss_right)
+    value_left, loss_left = bounded(mul(pull_left, to_value), left[1] + penalty, sizes[0])
+    value_right, loss_right = bounded(mul(pull_right, to_value), right[1] + penalty, sizes[1])
+    gain += bounded(parent, total[1] + constraints.reg_lambda, sizes[2])[1] - (loss_left + loss_right)
     # Two leaves at the same bound are no split, whatever rounding leaves of the gain.
     both_held = (value_left == value_right) & (loss_left + loss_right > 0)
-    return jnp.where(both_held, np.float32(0), gain), value_left, value_right
+    return jnp.where(both_held, np.float32(0), gain), value_left, value_right, parent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,37 +119,50 @@ class SplitGain:
     @property
     def native_form(self) -> tuple[int, ...]:
         """For the cpu backend's copy of this formula, gain.h."""
-        return (self.outputs, int(self.monotone), *self.precision.widths)
+        return (self.outputs, int(self.monotone), int(self.precision.counts), *self.precision.widths)
 
     def weight(self, hess: Array) -> Array:
         """The Hessian that limits on a child's size look at: the mean over a vector leaf's outputs."""
         return hess if self.outputs == 1 else mul(portable.sum(hess, 0), 1 / self.outputs)
 
+    def size(self, sums: Sums) -> Array:
+        """What a node's rows are in proportion to: their count if histograms hold that, or else their Hessian."""
+        if not self.precision.counts:
+            return self.weight(self.precision.decode(sums)[1])
+        return as_float(sums[-1][1] if self.outputs == 1 else sums[-1][1][0])
+
+    def _terms(self, sides: Sequence[Sums], constraints: SplitConstraints, extra_lambda: Array | None) -> Any:
+        return _gain([*map(self.precision.decode, sides)], [*map(self.size, sides)], constraints, extra_lambda)
+
     def values(self, left: Sums, total: Sums, constraints: SplitConstraints) -> Pair:
         """The two leaf values of a split with one output."""
         right = [(g - gl, h - hl) for (g, h), (gl, hl) in zip(total, left, strict=True)]
-        decode = self.precision.decode
-        return _gain(decode(left), decode(right), decode(total), constraints, None)[1:]
+        return self._terms((left, right, total), constraints, None)[1:3]
+
+    def smoothed_value(self, total: Sums, constraints: SplitConstraints) -> Array:
+        """The value that `path_smooth` draws this node's children towards."""
+        return _smoothed(self._terms((total, total, total), constraints, None)[3], constraints)
 
     def __call__(
         self,
         left: Sums,
         right: Sums,
         total: Sums,
-        numbers: Sequence[Array],
+        numbers: Sequence[Any],
         sign: Array,
         extra_lambda: Array | None = None,
     ) -> Pair:
         """The gain, or `NO_GAIN` if the split is not allowed, and whether the left side is the heavier."""
         constraints = SplitConstraints(*numbers)
-        sides = [self.precision.decode(side) for side in (left, right, total)]
-        gain, value_left, value_right = _gain(sides[0], sides[1], sides[2], constraints, extra_lambda)
+        sides = left, right, total
+        gain, value_left, value_right, _ = self._terms(sides, constraints, extra_lambda)
         if self.outputs > 1:
             # An output with no curvature on one side has no say.
             gain = portable.sum(jnp.where(jnp.isfinite(gain), gain, 0), 0)
-        weight_left, weight_right, weight = (self.weight(hess) for _, hess in sides)
-        lighter = jnp.minimum(weight_left, weight_right)
-        allowed = (lighter > 0) & (lighter >= jnp.maximum(constraints.min_weight, mul(weight, constraints.min_share)))
+        weight_left, weight_right = (self.weight(self.precision.decode(side)[1]) for side in (left, right))
+        lighter, smaller = jnp.minimum(weight_left, weight_right), jnp.minimum(self.size(left), self.size(right))
+        allowed = (lighter > 0) & (lighter >= constraints.min_weight)
+        allowed &= smaller >= mul(self.size(total), constraints.min_share)
         if self.monotone:
             allowed &= mul(sign, value_right - value_left) >= 0
         return jnp.where(allowed & (gain > constraints.min_gain), gain, NO_GAIN), weight_left >= weight_right

@@ -10,9 +10,9 @@ from jax import Array
 
 from hessboost_jax._grower import native
 from hessboost_jax._grower.frontier import node_rules
-from hessboost_jax._grower.plan import Plan, TreeParams
+from hessboost_jax._grower.plan import BinnedRows, Plan, TreeParams
 from hessboost_jax._grower.tree import BinnedTree, read_frontier
-from hessboost_jax._grower.waves import BinnedRows, run_waves
+from hessboost_jax._grower.waves import run_waves
 from hessboost_jax._numerics import floats, sums
 from hessboost_jax._numerics.collectives import psum
 from pallas_kernels.frontier.nodes import Nodes
@@ -108,7 +108,11 @@ class _Grow:
     def __call__(self, target: Target, binned: BinnedRows, inputs: TreeInputs) -> GrownTree:
         backend, plan, members = backends.choose(self.plan.config.backend, target), self.plan, len(inputs.active)
         widened = dataclasses.replace(plan, width=plan.parallel_width)
-        if backend.parallel and widened.histogram_cells <= MAX_HISTOGRAM_CELLS:
+        if plan.symmetric:
+            plan = dataclasses.replace(plan, width=plan.leaves // 2)
+            if backend.parallel and plan.width > widened.width:
+                backend = backends.load("xla", target.platform)
+        elif backend.parallel and widened.histogram_cells <= MAX_HISTOGRAM_CELLS:
             plan = widened
         if not isinstance(binned.words, SparseRows):
             check_histograms(plan.histogram_cells)

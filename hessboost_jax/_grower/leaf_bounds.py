@@ -21,6 +21,19 @@ def child_places(tree: Trees) -> Array:
     return jnp.where(jnp.arange(splits, dtype=jnp.int32)[:, None] < tree.num_leaves - 1, place, 2 * splits + 1)
 
 
+def node_totals(tree: Trees, totals: Array) -> Array:
+    """From the leaves' totals, those of all the nodes, by their places."""
+    leaves = len(totals)
+
+    def add_up(table: Array, split: tuple[Array, Array]) -> tuple[Array, None]:
+        place, (left, right) = split
+        return set_at(table, flush(table[left] + table[right]), place), None
+
+    # A split is numbered after its parent, so a scan backwards goes up the tree, and one forwards goes down.
+    splits = leaves + jnp.arange(leaves - 1, dtype=jnp.int32), child_places(tree)
+    return lax.scan(add_up, jnp.pad(totals, ((0, leaves), (0, 0))), splits, reverse=True)[0]
+
+
 def monotone_bounds(
     trees: Trees, signs: tuple[int, ...], totals: Array, node_values: Callable[[Array], Array], limit: Array
 ) -> tuple[Array, Array]:
@@ -37,14 +50,7 @@ def _tree_bounds(
 ) -> tuple[Array, Array]:
     children, leaves = child_places(tree), len(totals)
     places = leaves + jnp.arange(leaves - 1, dtype=jnp.int32)
-
-    def add_up(table: Array, split: tuple[Array, Array]) -> tuple[Array, None]:
-        place, (left, right) = split
-        return set_at(table, flush(table[left] + table[right]), place), None
-
-    # A split is numbered after its parent, so one scan goes up the tree and one goes down.
-    table = lax.scan(add_up, jnp.pad(totals, ((0, leaves), (0, 0))), (places, children), reverse=True)[0]
-    steps = node_values(table)[:, 0]
+    steps = node_values(node_totals(tree, totals))[:, 0]
 
     def hand_down(bounds: Array, split: tuple[Array, Array, Array]) -> tuple[Array, None]:
         place, sides, sign = split

@@ -3,9 +3,10 @@
 1. The Newton step -T / (H + l). H is the leaf's sum of Hessians, T its sum of gradients after the L1 soft threshold,
    and l is `reg_lambda`, plus `cat_l2` below a split of sorted categories. The L1 and quantile objectives renew the
    leaf instead: it takes a quantile of its rows' residuals.
-2. `max_delta_step` limits its magnitude.
-3. Monotone constraints bound it (`leaf_bounds`).
-4. Under a log link, it stops at the minimum of the leaf's loss (`overshoot`).
+2. `path_smooth` draws a Newton step towards the values on the path above it.
+3. `max_delta_step` limits its magnitude.
+4. Monotone constraints bound it (`leaf_bounds`).
+5. Under a log link, it stops at the minimum of the leaf's loss (`overshoot`).
 
 Shrinkage comes after that, from the caller. *Totals* are float32[..., 2 * values]: sums of gradients, then of Hessians.
 """
@@ -13,11 +14,12 @@ Shrinkage comes after that, from the caller. *Totals* are float32[..., 2 * value
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._grower.leaf_bounds import child_places, monotone_bounds
+from hessboost_jax._grower.leaf_bounds import child_places, monotone_bounds, node_totals
 from hessboost_jax._grower.overshoot import LogLinkStop
 from hessboost_jax._model.model import Model, Trees
 from hessboost_jax._numerics import keys
@@ -79,6 +81,8 @@ def leaf_values(
     if renewal is None:
         penalty = flush(hyper.reg_lambda + jnp.where(uses_cat_l2, hyper.cat_l2, 0))
         steps = newton_steps(totals, penalty[..., None], hyper.reg_alpha)
+        if hyper.path_smooth is not None:
+            steps = jax.vmap(functools.partial(_smoothed, hyper))(trees, totals, steps)
     else:
         steps = _renewed(renewal, *uses_cat_l2.shape)
     unbounded = jnp.clip(steps, -limit, limit)
@@ -108,6 +112,21 @@ def newton_steps(totals: Array, reg_lambda: Array, reg_alpha: Array) -> Array:
     curvature = flush(hess + reg_lambda)
     # The inner select keeps a division by 0 out of the derivative.
     return jnp.where(curvature <= 0, 0, div(pull, jnp.where(curvature <= 0, 1, curvature)))
+
+
+def _smoothed(hyper: Hyper, tree: Trees, totals: Array, steps: Array) -> Array:
+    """One tree's `steps`, where each node from the root down moves towards its parent's value. Empty leaves stay."""
+    leaves, rows = len(steps), tree.leaf_rows.astype(jnp.float32)[:, None]
+    table = node_totals(tree, jnp.concatenate([totals, rows], 1))
+    own = jnp.concatenate([steps, newton_steps(table[leaves:, :-1], hyper.reg_lambda, hyper.reg_alpha)])
+    rows = table[:, -1:]
+    share = jnp.where(rows > 0, div(hyper.path_smooth, jnp.maximum(rows, 1) + hyper.path_smooth), 0)
+
+    def hand_down(values: Array, split: tuple[Array, Array]) -> tuple[Array, None]:
+        place, sides = split
+        return set_at(values, flush(own[sides] + mul(share[sides], values[place][None] - own[sides])), sides), None
+
+    return lax.scan(hand_down, own, (leaves + jnp.arange(leaves - 1, dtype=jnp.int32), child_places(tree)))[0][:leaves]
 
 
 def _step_limit(hyper: Hyper) -> Array:

@@ -5,20 +5,23 @@ import numpy as np
 from jax import Array, lax
 
 from hessboost_jax._grower.feature_sampling import stream_seeds, tree_seed
-from hessboost_jax._grower.plan import Plan, TreeParams
+from hessboost_jax._grower.plan import BinnedRows, Plan, TreeParams
+from hessboost_jax._grower.random_cuts import cut_seed
 from hessboost_jax._grower.tree import BinnedTree
-from hessboost_jax._grower.waves import BinnedRows
 from hessboost_jax._numerics import floats
 from pallas_kernels import native, sparse_rows
 
 
 def _settings(params: TreeParams) -> tuple[Array, Array]:
-    """float32[members, 13] and int32[members, 7], in the order that `Grow` of training_calls.cc reads."""
-    sample, zero = params.features, jnp.zeros_like(params.max_leaves)
-    rules = params.categories or [floats.as_float(zero)] * 3 + [zero] * 2
-    seeds = (lax.bitcast_convert_type(seed, jnp.int32) for seed in (tree_seed(sample.seed), *stream_seeds(sample.seed)))
-    reals = [*params.constraints, *rules[:3], params.tree_share, sample.depth_share, sample.node_share]
-    return jnp.stack(reals, 1), jnp.stack([*rules[3:], *seeds, params.max_leaves, params.max_depth], 1)
+    """float32[members, 16] and int32[members, 8], in the order that `Grow` of training_calls.cc reads."""
+    sample, zero = params.features, jnp.zeros_like(params.tree_share)
+    rules = params.categories or [zero] * 3 + [zero.astype(jnp.int32)] * 2
+    seeds = tree_seed(sample.seed), *stream_seeds(sample.seed), cut_seed(sample.seed)
+    limits = [zero if number is None else number for number in params.constraints[:8]]
+    shares = params.tree_share, sample.depth_share, sample.node_share
+    whole = [*rules[3:], *(lax.bitcast_convert_type(seed, jnp.int32) for seed in seeds)]
+    reals = [*limits, *rules[:3], *shares, *(params.level or (zero, zero))]
+    return jnp.stack(reals, 1), jnp.stack([*whole, params.max_leaves, params.max_depth], 1)
 
 
 def grow_trees(
@@ -39,7 +42,7 @@ def grow_trees(
         native.or_empty(binned.level_counts),
         sets,
         np.array(plan.split_gain.native_form, np.int32),
-        np.array([plan.depthwise, plan.config.max_cat_threshold], np.int32),
+        np.array([plan.depthwise, plan.symmetric, plan.config.extra_trees, plan.config.max_cat_threshold], np.int32),
         values,
         active,
         *_settings(params),

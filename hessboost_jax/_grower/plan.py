@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array
 
 from hessboost_jax._data.layout import Layout
-from hessboost_jax._grower import feature_sampling
+from hessboost_jax._grower import feature_sampling, random_cuts
 from hessboost_jax._grower.categories import CategoryParams
 from hessboost_jax._grower.gain import SplitConstraints, SplitGain
 from hessboost_jax._grower.quantise import Precision, Quantised
+from hessboost_jax._numerics import floats
 from hessboost_jax._numerics.collectives import Axis
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
@@ -47,11 +48,18 @@ class Plan:
 
     @property
     def depth(self) -> int:
+        if self.symmetric:
+            return self.leaves.bit_length() - 1
         return min(self.config.max_depth or self.leaves, self.leaves - 1)
 
     @property
+    def symmetric(self) -> bool:
+        """Then a wave must be a whole level, so `width` is half the leaves."""
+        return self.config.growth == "symmetric"
+
+    @property
     def depthwise(self) -> bool:
-        return self.config.growth == "depthwise"
+        return self.config.growth != "leafwise"
 
     @property
     def parallel_width(self) -> int:
@@ -93,7 +101,7 @@ class Plan:
     def histograms_shape(self) -> tuple[int, ...]:
         """One member's histograms. Pair p's smaller child takes slot p; the last slot stands for the root's parent."""
         slots = min(self.leaves, 1 << min(self.depth - 1, 30)) if self.depthwise else 1 + self.max_splits
-        return (slots + 1, (len(self.precision.widths) + 1) * self.outputs, WINDOW, self.layout.packing.windows, 2)
+        return (slots + 1, self.precision.limbs * self.outputs, WINDOW, self.layout.packing.windows, 2)
 
     @property
     def histogram_cells(self) -> int:
@@ -119,12 +127,36 @@ class Plan:
         return SplitGain(self.precision, self.outputs, bool(self.signs.any()))
 
 
+class BinnedRows(NamedTuple):
+    """The rows that all members share.
+
+    Attributes:
+        words: As in `Dataset`.
+        columns: See `Packing.by_column`.
+        level_counts: int32[categorical features], or None.
+        edges: As in `Bins`. They tell how many bins each feature has.
+    """
+
+    words: Array
+    columns: Array | None
+    level_counts: Array | None
+    edges: Array
+
+
+class LevelParams(NamedTuple):
+    """What a level of a symmetric tree must gain, and the step of the noise on its gains."""
+
+    min_gain: Array
+    noise: Array
+
+
 class TreeParams(NamedTuple):
     """One tree's traced settings, in the units of its integers.
 
     Attributes:
-        constraints: The root's, with rows in place of `min_share`: each node divides it by its own.
+        constraints: The root's, with rows in place of `min_share` and `smoothing`: each node divides them by its own.
         tree_share: The share behind `features.in_tree`, for the cpu backend, which draws that sample itself.
+        level: For a symmetric tree; else None.
     """
 
     constraints: SplitConstraints
@@ -133,10 +165,11 @@ class TreeParams(NamedTuple):
     max_depth: Array
     features: FeatureSample
     tree_share: Array
+    level: LevelParams | None
 
 
-def tree_params(plan: Plan, hyper: Hyper, integers: Quantised, seed: Array) -> TreeParams:
-    """`hyper` for a tree with these integers."""
+def tree_params(plan: Plan, hyper: Hyper, integers: Quantised, rows: Array, seed: Array) -> TreeParams:
+    """`hyper` for a tree with these integers, in this many active rows."""
     grad, hess = integers.grad_unit, integers.hess_unit
     bound = jnp.where(hyper.max_delta_step > 0, grad.over(hess).measure(hyper.max_delta_step), np.float32("inf"))
     constraints = SplitConstraints(
@@ -149,6 +182,17 @@ def tree_params(plan: Plan, hyper: Hyper, integers: Quantised, seed: Array) -> T
         low=-bound,
         high=bound,
     )
+    leaves = jnp.where(hyper.max_leaves > 0, jnp.minimum(hyper.max_leaves, plan.leaves), plan.leaves)
+    depth, level = jnp.where(hyper.max_depth > 0, jnp.minimum(hyper.max_depth, plan.depth), plan.depth), None
+    zero = jnp.float32(0)
+    if plan.symmetric:
+        depth = jnp.minimum(depth, floats.exponent(floats.as_float(leaves)))
+        noise = random_cuts.noise_step(integers.values, rows, plan.precision, plan.outputs, plan.axis)
+        leaves, level = 1 << depth, LevelParams(constraints.min_gain, floats.mul(noise, hyper.random_strength))
+        # No node can refuse its level's split, so a node has no limits, and its gain may be negative.
+        constraints = constraints._replace(min_weight=zero, min_share=zero, min_gain=jnp.float32("-inf"))
+    elif hyper.path_smooth is not None and plan.outputs == 1:
+        constraints = constraints._replace(smoothing=hyper.path_smooth, parent_value=zero, parent_share=zero)
     categories = CategoryParams(
         smoothing=hess.measure(hyper.cat_smooth),
         extra_lambda=hess.measure(hyper.cat_l2),
@@ -159,8 +203,9 @@ def tree_params(plan: Plan, hyper: Hyper, integers: Quantised, seed: Array) -> T
     return TreeParams(
         constraints=constraints,
         categories=categories if plan.layout.categorical else None,
-        max_leaves=jnp.where(hyper.max_leaves > 0, jnp.minimum(hyper.max_leaves, plan.leaves), plan.leaves),
-        max_depth=jnp.where(hyper.max_depth > 0, jnp.minimum(hyper.max_depth, plan.depth), plan.depth),
+        max_leaves=leaves,
+        max_depth=depth,
         features=feature_sampling.sample_for_tree(plan.layout.num_features, hyper, seed),
         tree_share=hyper.colsample_bytree,
+        level=level,
     )

@@ -46,6 +46,7 @@ class Precision:
     """How one run turns floats into integers.
 
     In exact precision a value is several int32 limbs, each with its own histogram. The other precisions have one.
+    With `counts`, one more limb follows, in which each row has a Hessian of 1.
     """
 
     name: str
@@ -53,6 +54,11 @@ class Precision:
     packed_levels: int = 0
     stochastic: bool = True
     constant_hessian: bool = False
+    counts: bool = False
+
+    @property
+    def limbs(self) -> int:
+        return len(self.widths) + 1 + self.counts
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -64,7 +70,7 @@ class Precision:
 
     def decode(self, limbs: Sums) -> tuple[Array, Array]:
         """Sums as floats, in units of the top limb. The result does not depend on the limbs' widths."""
-        grad, hess = (self._decode([limb[k] for limb in limbs]) for k in (0, 1))
+        grad, hess = (self._decode([limb[k] for limb in limbs[: len(self.widths) + 1]]) for k in (0, 1))
         return grad, hess
 
     def _decode(self, limbs: list[Array]) -> Array:

@@ -13,29 +13,14 @@ from jax import Array, lax
 
 from hessboost_jax._grower.best_split import best_splits
 from hessboost_jax._grower.frontier import initial_frontier, node_rules
-from hessboost_jax._grower.plan import Plan, TreeParams
+from hessboost_jax._grower.level_split import level_splits
+from hessboost_jax._grower.plan import BinnedRows, Plan, TreeParams
 from hessboost_jax._numerics.collectives import psum
 from pallas_kernels.frontier import Frontier, NodeRules, new_nodes, write_pairs
 from pallas_kernels.frontier.nodes import Nodes
 from pallas_kernels.routing import RowPartition
 from pallas_kernels.runtime.backends import Backend
 from pallas_kernels.runtime.dispatch import over_members
-
-
-class BinnedRows(NamedTuple):
-    """The rows that all members share.
-
-    Attributes:
-        words: As in `Dataset`.
-        columns: See `Packing.by_column`.
-        level_counts: int32[categorical features], or None.
-        edges: As in `Bins`. From them the cpu backend sees how many bins each feature has.
-    """
-
-    words: Array
-    columns: Array | None
-    level_counts: Array | None
-    edges: Array
 
 
 class NodeExtras(NamedTuple):
@@ -121,9 +106,8 @@ def run_waves(
             known = now.extras.interaction_sets
             sets = over_members(functools.partial(_interaction_sets, plan))(frontier, known, children.nodes)
             allowed = (sets[..., None] & plan.interaction_sets[None, None, None]).any(-2)
-        histograms, best, subsets = best_splits(
-            plan, backend, binned.level_counts, histograms, params, children, allowed
-        )
+        search = level_splits if plan.symmetric else best_splits
+        histograms, best, subsets = search(plan, backend, binned, histograms, params, children, allowed)
         extras = jax.tree.map(
             lambda old, new: over_members(write_pairs)(old, frontier.first_pair, new),
             now.extras,

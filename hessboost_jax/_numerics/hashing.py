@@ -21,6 +21,7 @@ class Stream(enum.IntEnum):
     NODE_COLUMNS = 6
     DROP = 7
     FOLDS = 8
+    CUTS = 9
     AUTOFIT = 16
 
 

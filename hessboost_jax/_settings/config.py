@@ -18,7 +18,8 @@ from pallas_kernels.runtime.backends import BACKENDS
 
 OBJECTIVES = tuple(DEFINITIONS)
 MAX_LEAVES = 1 << 16
-Growth = Literal["leafwise", "depthwise"]
+MAX_SYMMETRIC_DEPTH = 12
+Growth = Literal["leafwise", "depthwise", "symmetric"]
 Precision = Literal["int32", "exact", "packed"]
 Boosting = Literal["gbdt", "rf", "dart"]
 Sampling = Literal["rows", "query", "goss"]
@@ -38,7 +39,10 @@ _RANGES = {
     "max_cat_threshold": (1, 1024),
     "lambdarank_truncation_level": (1, 1 << 29),
 }
-_FLAGS = ("vector_leaves", "boost_from_average", "stochastic_rounding", "renew_leaves", "lambdarank_norm")
+_FLAGS = (
+    *("vector_leaves", "extra_trees", "count_rows"),
+    *("boost_from_average", "stochastic_rounding", "renew_leaves", "lambdarank_norm"),
+)
 # A setting that would be ignored in silence: (setting, the setting it depends on, the values that use it).
 _ONLY_WITH = (
     *((name, "objective", users) for name, users in objectives_by_setting().items() if name not in RANGES),
@@ -56,17 +60,19 @@ class Config(Replaceable):
     objective: ObjectiveName | Objective = "regression"
     """The name of a built-in objective, or an `Objective`."""
     growth: Growth = "leafwise"
-    """"leafwise" splits the best leaf next; "depthwise" goes level by level, left to right."""
+    """"leafwise" splits the best leaf next; "depthwise" goes level by level, left to right; "symmetric" gives
+    all nodes of a level the same split."""
     max_leaves: int | None = None
-    """Leaves per tree, up to 65,536. Unset, it is 31, but depth-wise growth with a `max_depth` may fill that depth."""
+    """Leaves per tree, up to 65,536. Unset, it is 31, but depth-wise growth with a `max_depth` may fill that depth. A
+    symmetric tree takes the power of two at or below it."""
     max_depth: int | None = None
-    """Splits on the longest path, or None for no limit."""
+    """Splits on the longest path, or None for no limit. A symmetric tree has up to 12, and 6 by default."""
     num_classes: int | None = None
     """The number of classes of "multiclass". `fit` infers it."""
     precision: Precision = "int32"
     """How gradients become integers: "int32", "exact" or "packed"."""
     backend: BackendName = "auto"
-    """"auto", "triton", "mosaic", "xla" or "portable". All give the same bits."""
+    """"auto", "triton", "mosaic", "cpu", "xla" or "portable". All give the same bits."""
     boosting: Boosting = "gbdt"
     """"gbdt", "rf" (a random forest) or "dart"."""
     sampling: Sampling = "rows"
@@ -74,6 +80,11 @@ class Config(Replaceable):
     vector_leaves: bool = False
     """One tree for all outputs, in place of one tree for each. Gains are added over the outputs, and size limits use
     their mean Hessian."""
+    extra_trees: bool = False
+    """Extremely randomised trees: each node tries one random cut of each feature."""
+    count_rows: bool = False
+    """Count rows for `Hyper.min_child_samples` and the other limits in rows, in place of estimating them from
+    Hessians. It doubles the histograms."""
     boost_from_average: bool = True
     """Start from the best constant, in place of zero."""
     monotone_constraints: Sequence[int] | None = None
@@ -114,6 +125,9 @@ class Config(Replaceable):
     def leaf_limit(self) -> int:
         """The most leaves that a tree can have under `max_leaves` and `max_depth`."""
         full = 1 << min(self.max_depth or 17, 17)
+        if self.growth == "symmetric":
+            most = min(full, self.max_leaves or (full if self.max_depth else 64))
+            return 1 << (most.bit_length() - 1)
         fills_depth = self.growth == "depthwise" and self.max_depth is not None
         return min(full, self.max_leaves or (full if fills_depth else 31))
 
@@ -153,6 +167,8 @@ class Config(Replaceable):
         return values
 
     def _refuse_conflicts(self) -> None:
+        if self.growth == "symmetric" and self.leaf_limit > 1 << MAX_SYMMETRIC_DEPTH:
+            raise ValueError(f"growth='symmetric' makes up to {MAX_SYMMETRIC_DEPTH} levels; lower max_depth.")
         if self.leaf_limit > MAX_LEAVES:
             raise ValueError(
                 f"growth='depthwise' with max_depth={self.max_depth} could make more than {MAX_LEAVES:,} leaves; "

@@ -12,7 +12,7 @@ import numpy as np
 from hessboost_jax._boosting.schedules import check_field
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._settings import checks
-from hessboost_jax._settings.hyper import RANGES, Hyper
+from hessboost_jax._settings.hyper import RANGES, Hyper, ranges_of
 from hessboost_jax._typing import ArrayLike
 
 
@@ -64,7 +64,8 @@ def _stack(name: str, options: Any) -> Any:
     if name in RANGES:
         if any(np.ndim(option) for option in options):
             raise ValueError(f"Each value of {name} must be one number; got shapes {list(map(np.shape, options))}.")
-        return _arrays([getattr(Hyper(**{name: option}), name) for option in options])
+        values = [getattr(Hyper(**{name: option}), name) for option in options]
+        return _arrays([0.0 if value is None else value for value in values])
     shapes = [jax.tree.map(lambda leaf: str(np.shape(leaf)), option) for option in options]
     if any(shape != shapes[0] for shape in shapes):
         raise ValueError(
@@ -76,7 +77,8 @@ def _stack(name: str, options: Any) -> Any:
 
 def members_of(hypers: Any) -> tuple[Hyper, ...]:
     """The single settings in one `Hyper`, a list of them, or the result of `grid`. It runs on the host."""
-    if isinstance(hypers, Hyper) and len(shapes := {np.shape(getattr(hypers, name)) for name in RANGES}) == 1:
+    shapes = {np.shape(getattr(hypers, name)) for name in ranges_of(hypers)} if isinstance(hypers, Hyper) else set()
+    if len(shapes) == 1:
         (shape,), host = shapes, jax.device_get(hypers)
         if len(shape) == 1 and all(np.shape(leaf)[:1] == shape for leaf in jax.tree.leaves(host)):
             hypers = [jax.tree.map(operator.itemgetter(member), host) for member in range(shape[0])]
@@ -102,5 +104,6 @@ def _shortest_float(value: Any) -> Any:
 
 def stack_members(members: Sequence[Hyper]) -> Hyper:
     """Single settings as one `Hyper` with a leading axis."""
-    fields = {name: np.array([getattr(member, name) for member in members]) for name in RANGES}
+    names = {name for member in members for name in ranges_of(member)}
+    fields = {name: np.array([getattr(member, name) or 0 for member in members]) for name in names}
     return Hyper(**fields, loss_params=_stack("loss_params", [member.loss_params for member in members]))

@@ -26,8 +26,12 @@ if TYPE_CHECKING:
         def __set__(self, hyper: object, value: Scalar | Sequence[float]) -> None: ...
         def __get__(self, hyper: object, owner: object = None) -> Any: ...
 
+    class OptionalNumber(Number):
+        def __set__(self, hyper: object, value: Scalar | Sequence[float] | None) -> None: ...
+
 else:
     Number = Scalar | Sequence[float]
+    OptionalNumber = Number | None
 
 
 class _Range(NamedTuple):
@@ -55,6 +59,8 @@ RANGES = {
     "min_child_weight": _Range(0),
     "min_child_samples": _COUNT,
     "min_split_gain": _Range(0),
+    "path_smooth": _Range(0),
+    "random_strength": _Range(0, 1e6),
     "subsample": _SHARE,
     "colsample_bytree": _SHARE,
     "colsample_bylevel": _SHARE,
@@ -78,6 +84,7 @@ RANGES = {
     "skip_drop": _Range(0, 1),
     "max_drop": _COUNT,
 }
+"""The numeric fields. One whose default is None may be left so."""
 
 
 @pytree
@@ -98,10 +105,15 @@ class Hyper:
     min_child_weight: Number = 1e-3
     """The least sum of Hessians in a child."""
     min_child_samples: Number = 20
-    """The fewest rows in a child, estimated from its share of the Hessian, as in LightGBM. At 1 or less, a child only
-    has to be non-empty."""
+    """The fewest rows in a child, estimated from its share of the Hessian, as in LightGBM, or counted with
+    `Config.count_rows`. At 1 or less, a child only has to be non-empty."""
     min_split_gain: Number = 0.0
     """A split must gain more than this."""
+    path_smooth: OptionalNumber = None
+    """Draws a node of n rows towards its parent's value, by the share s / (n + s). None gives the bits of 0 and spares
+    the code, so a first number compiles once more."""
+    random_strength: Number = 1.0
+    """The noise on the gains by which a symmetric tree picks its splits; 0 for none."""
     subsample: Number = 1.0
     """The chance that a row, or a query, takes part in a round."""
     colsample_bytree: Number = 1.0
@@ -152,15 +164,16 @@ class Hyper:
     """Any pytree, passed to an `Objective`'s functions."""
 
     def __post_init__(self) -> None:
-        for name, allowed in RANGES.items():
+        for name, allowed in ranges_of(self).items():
             vars(self)[name] = _checked(name, vars(self)[name], allowed)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A field that is newer than a pickle has its default, once for each member if the pickle is of a stack."""
         shape = getattr(state["learning_rate"], "shape", ())
         for name in RANGES.keys() - state.keys():
-            default = float(getattr(Hyper, name))
-            vars(self)[name] = np.full(shape, default, np.float32) if shape else default
+            if (default := getattr(Hyper, name)) is not None:
+                default = np.full(shape, default, np.float32) if shape else float(default)
+            vars(self)[name] = default
         vars(self).update(state)
 
     def replace(self, **changes: Any) -> Self:
@@ -200,6 +213,12 @@ for _name in (name for name, allowed in RANGES.items() if allowed.whole):
     setattr(Hyper, _name, _Count(_name))
 
 
+def ranges_of(hyper: Hyper) -> dict[str, _Range]:
+    """`RANGES`, less the optional fields that are not set."""
+    stored = vars(hyper)
+    return {name: each for name, each in RANGES.items() if stored[name] is not None or getattr(Hyper, name) is not None}
+
+
 def _checked(name: str, value: Any, allowed: _Range) -> Any:
     """One Python type for every scalar, so that `1`, `1.0` and `np.float32(1)` share a compiled program."""
     if isinstance(value, jax.core.Tracer):
@@ -224,7 +243,7 @@ def _checked(name: str, value: Any, allowed: _Range) -> Any:
 def on_device(hyper: Hyper) -> tuple[Hyper, jax.Array]:
     """`hyper` with float32 and int32 scalars for fields, and whether all are in range. Counts are rounded down."""
     values, in_range = {}, jnp.asarray(True)
-    for name, allowed in RANGES.items():
+    for name, allowed in ranges_of(hyper).items():
         value = jnp.asarray(vars(hyper)[name])
         if value.ndim:
             raise ValueError(

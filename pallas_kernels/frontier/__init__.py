@@ -7,7 +7,7 @@
 splits are known, `rank_and_select` puts them in the frontier and selects the nodes that the next wave splits. Every
 array has a leading axis of members.
 
-root: A tuple of float32[members], the root's constraints, for `rules.constraints`.
+root: A pytree of float32[members], the root's constraints. `rules.constraints` makes a number from each.
 local_counts: int32[members, width, 2], each new node's active rows on this device, as routing counted them.
 global_counts: The same on all devices.
 size_limits: (max_depth, max_leaves), each int32[members]. They may lower what `sizes` has room for.
@@ -102,12 +102,13 @@ class Children(NamedTuple):
 
 
 class SplitInfo(NamedTuple):
-    """The fields of `Nodes` that describe a best split. `middle` is None without monotone constraints."""
+    """The fields of `Nodes` that the search fills. The last two are None where nothing needs them."""
 
     gain: Array
     feature: Array
     cut: Array
     middle: Array | None = None
+    value: Array | None = None
 
     def fields(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if value is not None}

@@ -77,7 +77,7 @@ def make_children(
                     _write(out.constraints, (member, pair, side), rules.constraints(node, own_root))
 
     members, width = len(local_counts), sizes.search_width
-    constraints: Any = jax.ShapeDtypeStruct((members, width, 2, len(root)), jnp.float32)
+    constraints: Any = jax.ShapeDtypeStruct((members, width, 2, len(jax.tree.leaves(root))), jnp.float32)
     triples = _integers(members, width, 3)
     result = Children(_integers(members, sizes.width, 2, _FIELDS), triples, triples, constraints)
     needed = frontier._replace(table=None, rank=None, child=None)  # type: ignore[arg-type]

@@ -24,6 +24,7 @@ class Nodes(NamedTuple):
         feature: That split's feature.
         cut: Its cut, from `make_cut`. A categorical split has no bin, so that place holds its children's `uses_cat_l2`.
         middle: The bits of the mean of its two leaf values, where a monotone constraint needs it.
+        value: The bits of its smoothed value, where that is needed; its parent's until it has been searched.
     """
 
     parent: Array
@@ -41,6 +42,7 @@ class Nodes(NamedTuple):
     feature: Array
     cut: Array
     middle: Array
+    value: Array
 
     def matrix(self) -> Array:
         """int32[..., fields]."""

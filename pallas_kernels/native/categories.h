@@ -1,11 +1,12 @@
 // The best split of a categorical feature, as hessboost_jax/_grower/categories.py finds it.
 #pragma once
 
+#include <optional>
 #include <tuple>
 #include <vector>
 
-#include "split_search.h"
-#include "team.h"
+#include "level_search.h"
+#include "random_cuts.h"
 
 namespace hessboost {
 
@@ -15,49 +16,45 @@ struct CategoryRules {
   int32_t min_group_rows, max_one_hot, longest;
 };
 
-// Searches the features of one node.
+// Searches the features of one node; or those of a level, whose candidates come from the sum of its nodes.
 class SubsetSearch {
  public:
   SubsetSearch(const Formula& formula, const Limits& limits, const Cell* total, Index rows, const CategoryRules& rules)
       : formula_(formula),
         rules_(rules),
         rows_(rows),
-        rows_per_weight_(Div(static_cast<float>(rows), formula.Weight({total, 1}))),
+        rows_per_size_(Div(static_cast<float>(rows), formula.Size({total, 1}))),
         single_(formula, limits, total),
         sorted_(formula, limits, total, rules.extra_lambda) {}
 
-  Split Best(int32_t feature, Sums cells, Index bins) {
-    best_ = {};
-    const bool is_sorted = bins - 1 > rules_.max_one_hot;
-    if (is_sorted) {
-      SortLevels(cells, bins);
-      TryPrefixes(cells, false);
-      TryPrefixes(cells, true);
-    } else {
-      TryEach(cells, bins);
-    }
-    bool missing_left = false;
-    ForEachLeft([&](Index bin) { missing_left |= bin == 0; });
-    return {best_.gain, feature, (is_sorted ? 2 : 0) + (missing_left ? 1 : 0)};
+  // `draw` is given for an extra tree.
+  Split Best(int32_t feature, Sums cells, Index bins, std::optional<uint32_t> draw) {
+    ListCandidates(cells, bins, draw);
+    gains_.assign(candidates_.size(), 0);
+    GainAdder adder(is_sorted_ ? sorted_ : single_, gains_.data());
+    SumCandidates(cells, adder);
+    adder.Finish();
+    return Choose(feature);
+  }
+
+  Split Best(int32_t feature, const Level& level, Range cells, std::optional<uint32_t> draw) {
+    ListCandidates(level.whole.At(cells.begin), cells.size(), draw);
+    const auto list = [&](Sums histogram, GainAdder& adder) { SumCandidates(histogram.At(cells.begin), adder); };
+    gains_ = level.Gains(static_cast<Index>(candidates_.size()), is_sorted_ ? rules_.extra_lambda : 0, list);
+    return Choose(feature);
   }
 
   // Calls `visit(bin)` for each bin that the last result sends left.
   template <class Visit>
   void ForEachLeft(const Visit& visit) const {
-    for (Index place = best_.left.begin; place < best_.left.end; ++place) visit(Bin(place));
+    for (Index place = best_.begin; place < best_.end; ++place) visit(Bin(place));
   }
 
  private:
   static constexpr Index kMostRanked = 256;
 
-  // The bins that go left are a range of `order_`.
-  struct Choice {
-    float gain = kNoGain;
-    Range left;
-  };
-
   Index Bin(Index place) const { return order_[place].second; }
-  Index EstimatedRows(float weight) const { return Truncate(Mul(weight, rows_per_weight_) + 0.5F); }
+  Index EstimatedRows(float size) const { return Truncate(Mul(size, rows_per_size_) + 0.5F); }
 
   float Ratio(Sums cell, Index output) const {
     const float hess = formula_.Hess(cell, output);
@@ -85,10 +82,10 @@ class SubsetSearch {
     order_.resize(bins);
     Index count = 0;
     for (Index bin = 0; bin < bins; ++bin) {
-      const float weight = formula_.Weight(cells.At(bin));
+      const float weight = formula_.Weight(cells.At(bin)), size = formula_.Size(cells.At(bin));
       const auto bits = BitCast<int32_t>(Ratio(cells.At(bin), output));
       order_[count] = {bits < 0 ? bits ^ kBeyondKey : bits, static_cast<int32_t>(bin)};
-      count += static_cast<Index>((weight > 0) & (static_cast<float>(EstimatedRows(weight)) >= rules_.min_level_rows));
+      count += static_cast<Index>((weight > 0) & (static_cast<float>(EstimatedRows(size)) >= rules_.min_level_rows));
     }
     order_.resize(count);
     if (count <= kMostRanked) return SortByRanks();
@@ -119,55 +116,80 @@ class SubsetSearch {
     for (Index i = 0; i < count; ++i) order_[ranks[i] + ties[ranks[i]]++].second = bins[i];
   }
 
-  void TryEach(Sums cells, Index bins) {
+  void ListCandidates(Sums cells, Index bins, std::optional<uint32_t> draw) {
+    candidates_.clear();
+    is_sorted_ = bins - 1 > rules_.max_one_hot;
+    if (!is_sorted_) return ListEach(cells, bins, draw);
+    SortLevels(cells, bins);
+    for (const bool reversed : {false, true}) ListPrefixes(cells, reversed, draw);
+  }
+
+  void ListEach(Sums cells, Index bins, std::optional<uint32_t> draw) {
     order_.resize(bins);
     for (Index bin = 0; bin < bins; ++bin) {
       order_[bin].second = static_cast<int32_t>(bin);
-      Try(single_, cells.At(bin), {bin, bin + 1});
+      if (formula_.Weight(cells.At(bin)) > 0) candidates_.push_back({bin, bin + 1});
     }
-    Score(single_);
+    if (draw && !candidates_.empty()) candidates_ = {candidates_[OneOf(*draw, static_cast<Index>(candidates_.size()))]};
   }
 
-  void TryPrefixes(Sums cells, bool reversed) {
-    const auto used = static_cast<Index>(order_.size());
+  void ListPrefixes(Sums cells, bool reversed, std::optional<uint32_t> draw) {
+    const auto used = static_cast<Index>(order_.size()), reach = std::min<Index>(rules_.longest, (used + 1) / 2);
     left_.assign(formula_.pairs(), 0);
-    for (Index taken = 1, last_rows = 0; taken <= std::min<Index>(rules_.longest, (used + 1) / 2); ++taken) {
-      const Sums level = cells.At(Bin(reversed ? used - taken : taken - 1));
-      for (Index pair = 0; pair < formula_.pairs(); ++pair) left_[pair] += level[pair];
-      const float weight = formula_.Weight({left_.data(), 1});
-      const Index rows = EstimatedRows(weight);
-      if (weight < sorted_.least_weight() || rows - last_rows < rules_.min_group_rows) continue;
+    for (Index taken = 1, last_rows = 0; taken <= reach; ++taken) {
+      AddToLeft(cells, reversed ? used - taken : taken - 1);
+      const float size = formula_.Size({left_.data(), 1});
+      const bool ready =
+          draw ? taken - 1 == OneOf(*draw, reach) : sorted_.Suffices(formula_.Weight({left_.data(), 1}), size);
+      const Index rows = EstimatedRows(size);
+      if (!ready || rows - last_rows < rules_.min_group_rows) continue;
       last_rows = rows;
       if (rows_ - rows < rules_.min_group_rows) break;
-      Try(sorted_, {left_.data(), 1}, reversed ? Range{used - taken, used} : Range{0, taken});
+      candidates_.push_back(reversed ? Range{used - taken, used} : Range{0, taken});
     }
-    Score(sorted_);
   }
 
-  void Try(Scorer& scorer, Sums left, Range places) {
-    const auto count = static_cast<Index>(waiting_.size());
-    for (Index pair = 0; pair < formula_.pairs(); ++pair) scorer.left()[pair * Scorer::kMost + count] = left[pair];
-    waiting_.push_back(places);
-    if (count + 1 == Scorer::kMost) Score(scorer);
+  void AddToLeft(Sums cells, Index place) {
+    for (Index pair = 0; pair < formula_.pairs(); ++pair) left_[pair] += cells.At(Bin(place))[pair];
   }
 
-  void Score(Scorer& scorer) {
-    if (waiting_.empty()) return;
-    const Index best = scorer.Score(static_cast<Index>(waiting_.size()), 0);
-    if (scorer.gain(best) > best_.gain) best_ = {scorer.gain(best), waiting_[best]};
-    waiting_.clear();
+  // A prefix goes on from the sums of the one before.
+  void SumCandidates(Sums cells, GainAdder& adder) {
+    Range summed{-1, -1};
+    for (const Range places : candidates_) {
+      if (summed.begin < places.begin || summed.end > places.end) {
+        left_.assign(formula_.pairs(), 0);
+        summed = {places.begin, places.begin};
+      }
+      while (summed.begin > places.begin) AddToLeft(cells, --summed.begin);
+      while (summed.end < places.end) AddToLeft(cells, summed.end++);
+      Cell* left = adder.Next(1, 0);
+      for (Index pair = 0; pair < formula_.pairs(); ++pair) left[pair * Scorer::kMost] = left_[pair];
+    }
+  }
+
+  Split Choose(int32_t feature) {
+    const auto top = std::max_element(gains_.begin(), gains_.end());
+    const bool found = top != gains_.end() && *top > 0;
+    best_ = found ? candidates_[top - gains_.begin()] : Range{};
+    bool missing_left = false;
+    ForEachLeft([&](Index bin) { missing_left |= bin == 0; });
+    return {found ? *top : kNoGain, feature, (is_sorted_ ? 2 : 0) + (missing_left ? 1 : 0)};
   }
 
   const Formula& formula_;
   CategoryRules rules_;
   Index rows_;
-  float rows_per_weight_;
+  float rows_per_size_;
   Scorer single_, sorted_;
+  bool is_sorted_ = false;
   // Each level's ratio, as bits that order as it does, and its bin.
   std::vector<std::pair<int32_t, int32_t>> order_;
   std::vector<Cell> left_;
-  std::vector<Range> waiting_;
-  Choice best_;
+  // The bins that a candidate sends left are a range of `order_`.
+  std::vector<Range> candidates_;
+  std::vector<float> gains_;
+  Range best_;
 };
 
 }  // namespace hessboost

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <type_traits>
 #include <vector>
 
 #include "scratch.h"
@@ -13,6 +14,7 @@ constexpr float kNoGain = -1;
 // `SplitConstraints`.
 struct Limits {
   float reg_lambda, reg_alpha, min_weight, min_gain, min_share, low, high;
+  float smoothing = 0, parent_value = 0, parent_share = 0;
 };
 
 // One cell of each of a histogram's pairs. Pair `limb * outputs + output` is `stride` cells after the one before.
@@ -29,9 +31,10 @@ struct Formula {
   Index outputs;
   // The bits of each limb below the top one, in exact precision.
   std::vector<int32_t> widths;
-  bool monotone;
+  bool monotone, counts;
 
-  Index pairs() const { return outputs * static_cast<Index>(widths.size() + 1); }
+  Index count_pair() const { return outputs * static_cast<Index>(widths.size() + 1); }
+  Index pairs() const { return count_pair() + (counts ? outputs : 0); }
 
   // `Precision.decode` of `half(cell(pair))`.
   template <class Half, class Cells>
@@ -80,6 +83,7 @@ struct Formula {
   }
 
   float Weight(Sums sums) const { return outputs == 1 ? Hess(sums, 0) : MeanHess(sums); }
+  float Size(Sums sums) const { return counts ? static_cast<float>(Second(sums[count_pair()])) : Weight(sums); }
   float MeanHess(Sums sums) const {
     std::vector<float> hess(outputs);
     for (Index output = 0; output < outputs; ++output) hess[output] = Hess(sums, output);
@@ -95,24 +99,30 @@ class Parent {
     float gain, value_left, value_right;
   };
 
-  Parent(float grad, float hess, const Limits& limits, float extra_lambda)
-      : alpha_(limits.reg_alpha),
-        low_(limits.low),
-        high_(limits.high),
-        l1_(Clip(grad, -alpha_, alpha_)),
-        penalty_(Flush(limits.reg_lambda + extra_lambda)),
-        per_size_(Div(1, hess + Mul(penalty_, 2))) {
-    const float whole = Flush(grad - l1_), value = -Div(whole, hess + limits.reg_lambda);
+  Parent(const Formula& formula, Sums total, Index output, const Limits& limits, float extra_lambda)
+      : alpha_(limits.reg_alpha), low_(limits.low), high_(limits.high) {
+    const float grad = formula.Grad(total, output), hess = formula.Hess(total, output);
+    l1_ = Clip(grad, -alpha_, alpha_);
+    penalty_ = Flush(limits.reg_lambda + extra_lambda);
+    per_size_ = Div(1, hess + Mul(penalty_, 2));
+    const float whole = Flush(grad - l1_), step = -Div(whole, hess + limits.reg_lambda);
     twice_whole_ = Mul(whole, 2);
-    charged_ = Mul(Mul(penalty_ + extra_lambda, value), whole);
-    loss_ = Loss(value, hess + limits.reg_lambda);
+    charged_ = Mul(Mul(penalty_ + extra_lambda, step), whole);
+    value_ = Clip(Towards(step, limits.parent_value, limits.parent_share), low_, high_);
+    const float size = limits.smoothing == 0 ? 0 : formula.Size(total);
+    prior_ = Mul(limits.smoothing, size);
+    loss_ = Loss(step, is_smoothed() ? Held<true>(step, size) : Held<false>(step, size), hess + limits.reg_lambda);
   }
 
-  // Whether there is an L1 penalty or a bound. Without them, most terms are zero.
+  // Whether there is an L1 penalty or a bound. Without them, and without smoothing, most terms are zero.
   bool is_general() const { return alpha_ != 0 || low_ != -kInfinity || high_ != kInfinity; }
+  bool is_smoothed() const { return prior_ != 0; }
+  // `SplitGain.smoothed_value`.
+  float value() const { return value_; }
 
-  template <bool kGeneral>
-  HESSBOOST_INLINE Result Split(float grad_left, float hess_left, float grad_right, float hess_right) const {
+  template <bool kGeneral, bool kSmoothed = false>
+  HESSBOOST_INLINE Result Split(float grad_left, float hess_left, float grad_right, float hess_right,
+                                float size_left = 0, float size_right = 0) const {
     const float l1_left = kGeneral ? Clip(grad_left, -alpha_, alpha_) : 0;
     const float l1_right = kGeneral ? Clip(grad_right, -alpha_, alpha_) : 0;
     const float excess = kGeneral ? l1_ - (l1_left + l1_right) : 0;
@@ -128,18 +138,22 @@ class Parent {
     }
     const float to_value = -Mul(per_shares, per_size_);
     const float left = Mul(pull_left, to_value), right = Mul(pull_right, to_value);
-    const float loss = Loss(left, hess_left + penalty_) + Loss(right, hess_right + penalty_);
-    const float held_left = Clip(left, low_, high_), held_right = Clip(right, low_, high_);
+    const float held_left = Held<kSmoothed>(left, size_left), held_right = Held<kSmoothed>(right, size_right);
+    const float loss = Loss(left, held_left, hess_left + penalty_) + Loss(right, held_right, hess_right + penalty_);
     return {((held_left == held_right) & (loss > 0)) ? 0 : gain + (loss_ - loss), held_left, held_right};
   }
 
  private:
-  float Loss(float value, float curvature) const {
-    const float moved = Clip(value, low_, high_) - value;
-    return Mul(Mul(moved, curvature), moved);
+  static float Towards(float value, float target, float share) { return value + Mul(share, target - value); }
+  static float Loss(float value, float held, float curvature) {
+    return Mul(Mul(held - value, curvature), held - value);
+  }
+  template <bool kSmoothed>
+  float Held(float value, float size) const {
+    return Clip(kSmoothed ? Towards(value, value_, Div(prior_, size + prior_)) : value, low_, high_);
   }
 
-  float alpha_, low_, high_, l1_, penalty_, per_size_, twice_whole_, charged_, loss_;
+  float alpha_, low_, high_, l1_, penalty_, per_size_, twice_whole_, charged_, value_, prior_, loss_;
 };
 
 // Scores a batch of one node's candidates, each given by the sums of its left side.
@@ -152,35 +166,53 @@ class Scorer {
         limits_(limits),
         total_(total),
         extra_lambda_(extra_lambda),
-        least_weight_(std::max(limits.min_weight, Mul(formula.Weight({total, 1}), limits.min_share))),
+        least_size_(Mul(formula.Size({total, 1}), limits.min_share)),
         left_(formula.pairs(), kMost),
-        terms_(3 * formula.outputs, kMost) {}
+        terms_(3 * formula.outputs + 2, kMost) {}
 
   // Where the caller writes the candidates: [pairs, kMost].
   Cell* left() const { return left_.data(); }
-  float least_weight() const { return least_weight_; }
+  // Whether a side of a split is large enough.
+  bool Suffices(float weight, float size) const { return (weight >= limits_.min_weight) & (size >= least_size_); }
   // Of the last batch.
+  float* gains() const { return terms_.data(); }
   float gain(Index candidate) const { return gains()[candidate]; }
   bool left_is_heavier(Index candidate) const { return weights(0)[candidate] >= weights(1)[candidate]; }
 
   // Returns the first of the best of `count` candidates, of which there must be one.
   Index Score(Index count, float sign) {
-    // Whole vectors, filled up with candidates that have nothing on the left.
-    const Index padded = CeilDiv(count, 16) * 16;
-    for (Index pair = 0; pair < formula_.pairs(); ++pair) std::fill_n(&left_[pair * kMost + count], padded - count, 0);
-    int32_t top = 0;
-    Vectorised([&](auto /*vector*/) {
-      for (Index output = 0; output < formula_.outputs; ++output) ScoreOutput(output, padded, sign);
-      top = Allow(padded);
-    });
+    const int32_t top = ScoreAll(count, sign);
     Index best = 0;
     while (top > 0 && BitCast<int32_t>(gain(best)) != top) ++best;
     return best;
   }
 
+  // Returns the result of `Allow`.
+  int32_t ScoreAll(Index count, float sign) {
+    // Whole vectors, filled up with candidates that have nothing on the left.
+    const Index padded = CeilDiv(count, 16) * 16;
+    for (Index pair = 0; pair < formula_.pairs(); ++pair) std::fill_n(&left_[pair * kMost + count], padded - count, 0);
+    int32_t top = 0;
+    Vectorised([&](auto /*vector*/) {
+      if (formula_.counts) ReadCounts(padded);
+      for (Index output = 0; output < formula_.outputs; ++output) ScoreOutput(output, padded, sign);
+      top = Allow(padded);
+    });
+    return top;
+  }
+
  private:
-  float* gains() const { return terms_.data(); }
   float* weights(Index side) const { return &terms_[(1 + side) * formula_.outputs * kMost]; }
+  float* counts(Index side) const { return &terms_[(3 * formula_.outputs + side) * kMost]; }
+
+  HESSBOOST_INLINE void ReadCounts(Index count) {
+    const Cell *left = &left_[formula_.count_pair() * kMost], total = total_[formula_.count_pair()];
+    float* __restrict on_left = counts(0), * __restrict on_right = counts(1);
+    for (Index i = 0; i < count; ++i) {
+      on_left[i] = static_cast<float>(Second(left[i]));
+      on_right[i] = static_cast<float>(Second(total - left[i]));
+    }
+  }
 
   HESSBOOST_INLINE void ScoreOutput(Index output, Index count, float sign) {
     std::array<float, kMost> grad_left, grad_right;
@@ -203,13 +235,20 @@ class Scorer {
       decode([&](auto& half, const auto& cell) { return formula_.DecodeLimbs(half, cell, output); });
     }
 
-    const Parent parent(formula_.Grad({total_, 1}, output), formula_.Hess({total_, 1}, output), limits_, extra_lambda_);
-    if (parent.is_general() || sign != 0) {
+    const Parent parent(formula_, {total_, 1}, output, limits_, extra_lambda_);
+    const auto in_general = [&](auto smoothed) {
+      const float *left = formula_.counts ? counts(0) : hess_left, *right = formula_.counts ? counts(1) : hess_right;
       const bool monotone = formula_.monotone;
       for (Index i = 0; i < count; ++i) {
-        const auto split = parent.Split<true>(grad_left[i], hess_left[i], grad_right[i], hess_right[i]);
+        const auto split = parent.Split<true, decltype(smoothed)::value>(grad_left[i], hess_left[i], grad_right[i],
+                                                                         hess_right[i], left[i], right[i]);
         gain[i] = (!monotone | (Mul(sign, split.value_right - split.value_left) >= 0)) ? split.gain : kNoGain;
       }
+    };
+    if (parent.is_smoothed()) {
+      in_general(std::true_type());
+    } else if (parent.is_general() || sign != 0) {
+      in_general(std::false_type());
     } else {
       for (Index i = 0; i < count; ++i) {
         gain[i] = parent.Split<false>(grad_left[i], hess_left[i], grad_right[i], hess_right[i]).gain;
@@ -226,7 +265,13 @@ class Scorer {
     formula_.MeanOutputs(weights(1), kMost, count);
     float* __restrict gain = gains();
     const float *left = weights(0), *right = weights(1);
-    const float least_weight = least_weight_, least_gain = limits_.min_gain;
+    const float least_size = least_size_, least_gain = limits_.min_gain;
+    const float least_weight = formula_.counts ? limits_.min_weight : std::max(limits_.min_weight, least_size);
+    if (formula_.counts) {
+      const float *on_left = counts(0), *on_right = counts(1);
+      for (Index i = 0; i < count; ++i)
+        gain[i] = std::min(on_left[i], on_right[i]) >= least_size ? gain[i] : -kInfinity;
+    }
     int32_t top = 0;
     for (Index i = 0; i < count; ++i) {
       const float lighter = std::min(left[i], right[i]);
@@ -239,9 +284,9 @@ class Scorer {
   const Formula& formula_;
   Limits limits_;
   const Cell* total_;
-  float extra_lambda_, least_weight_;
+  float extra_lambda_, least_size_;
   Scratch<Cell> left_;
-  // The gains, then each side's Hessians: [3, outputs, kMost].
+  // The gains and each side's Hessians, [3, outputs, kMost]; then each side's rows.
   Scratch<float> terms_;
 };
 

@@ -1,4 +1,5 @@
-// Grows a whole tree from the other operations, one split at a time. It gives the tree of hessboost_jax/_grower.
+// Grows a whole tree from the other operations, one split or one level at a time. It gives the tree of
+// hessboost_jax/_grower.
 #pragma once
 
 #include <array>
@@ -29,7 +30,7 @@ struct Plan {
   const bool* sets;
   Index num_sets;
   Formula formula;
-  bool depthwise;
+  bool depthwise, symmetric, extra_trees;
   Index leaves, category_words;
 };
 
@@ -40,7 +41,8 @@ struct TreeInputs {
   Limits limits;
   CategoryRules categories;
   float tree_share, depth_share, node_share;
-  uint32_t tree_seed, depth_seed, node_seed;
+  float min_level_gain, noise;
+  uint32_t tree_seed, depth_seed, node_seed, cut_seed;
   int32_t max_leaves, max_depth;
 };
 
@@ -78,21 +80,8 @@ class Grower {
   void Grow() {
     const Index most = std::min<Index>(inputs_.max_leaves, plan_.leaves);
     Node& root = MakeRoot();
-    if (most > 1 && root.rows.size() > 0) Search(root, nullptr);
-    int32_t splits = 0;
-    for (; splits + 1 < most && !frontier_.empty(); ++splits) {
-      Node& parent = nodes_[-frontier_.top().second];
-      frontier_.pop();
-      const auto [left, right] = Divide(parent, splits);
-      if (left->depth < inputs_.max_depth && splits + 2 < most) {
-        Node* const smaller = right->rows.size() < left->rows.size() ? right : left;
-        Node* const larger = smaller == left ? right : left;
-        larger->histogram = std::move(parent.histogram);
-        Search(*smaller, larger);
-      }
-      parent.histogram = {};
-    }
-    *tree_.num_leaves = splits + 1;
+    if (most > 1 && root.rows.size() > 0) plan_.symmetric ? GrowByLevels(root, most) : GrowByNodes(root, most);
+    *tree_.num_leaves = splits_ + 1;
     WriteLeaves();
   }
 
@@ -119,13 +108,82 @@ class Grower {
     return {&node.histogram[shape_[column].cells.begin], shape_.stride()};
   }
 
+  std::optional<uint32_t> ExtraDraw(const Node& node, Index column) const {
+    return plan_.extra_trees ? std::optional(FeatureDraw(node, column)) : std::nullopt;
+  }
+  uint32_t FeatureDraw(const Node& node, Index column) const {
+    return Draw(Draw(inputs_.cut_seed, node.path), features_[column]);
+  }
+
+  void GrowByNodes(Node& root, Index most) {
+    Search(root, nullptr);
+    while (splits_ + 1 < most && !frontier_.empty()) {
+      Node& parent = nodes_[-frontier_.top().second];
+      frontier_.pop();
+      if (plan_.features[features_[parent.best.feature]].categorical) {
+        SubsetSearch subsets(plan_.formula, parent.limits, parent.total.data(), parent.rows.size(), inputs_.categories);
+        const int32_t column = parent.best.feature;
+        subsets.Best(column, Cells(parent, column), shape_[column].cells.size(), ExtraDraw(parent, column));
+        KeepSet(subsets);
+      }
+      const auto children = Divide(parent);
+      if (children[0]->depth < inputs_.max_depth && splits_ + 1 < most) {
+        const auto [smaller, larger] = BySize(parent, children);
+        Search(*smaller, larger);
+      }
+      parent.histogram = {};
+    }
+  }
+
+  void GrowByLevels(Node& root, Index most) {
+    const auto build = [&](Node& smaller, Node* larger) {
+      Build(smaller, larger, [](Index /*slice*/, Range /*columns*/) {});
+      for (Node* node : {&smaller, larger}) {
+        if (node != nullptr) node->total = Total(Cells(*node, 0), shape_[0].cells.size(), pairs());
+      }
+    };
+    build(root, nullptr);
+    const std::vector<Cell> whole(root.histogram.data(), root.histogram.data() + pairs() * shape_.stride());
+    for (std::vector<Node*> nodes{&root}, next; splits_ + static_cast<Index>(nodes.size()) < most; nodes.swap(next)) {
+      Level level{plan_.formula, {}, {whole.data(), shape_.stride()}};
+      for (const Node* node : nodes) level.nodes.push_back({node->limits, node->total.data(), Cells(*node, 0)});
+      const Split best = BestOfLevel(level, *nodes[0]);
+      if (best.gain <= 0) return;
+      const bool goes_on = nodes[0]->depth + 1 < inputs_.max_depth;
+      next.clear();
+      for (Node* parent : nodes) {
+        parent->best = best;
+        parent->best.gain = std::max(best.gain / static_cast<float>(nodes.size()), 0x1p-103F);
+        const auto children = Divide(*parent);
+        next.insert(next.end(), children.begin(), children.end());
+        if (goes_on) {
+          const auto [smaller, larger] = BySize(*parent, children);
+          build(*smaller, larger);
+        }
+        parent->histogram = {};
+      }
+      if (!goes_on) return;
+    }
+  }
+
+  // The smaller child, and the larger, which takes over its parent's histogram.
+  static std::pair<Node*, Node*> BySize(Node& parent, std::array<Node*, 2> children) {
+    if (children[1]->rows.size() < children[0]->rows.size()) std::swap(children[0], children[1]);
+    children[1]->histogram = std::move(parent.histogram);
+    return {children[0], children[1]};
+  }
+
   Node& AddNode(Range rows, Range idle, const Limits& limits) {
     Node& node = nodes_.emplace_back();
     node.number = static_cast<int32_t>(nodes_.size() - 1);
     node.rows = rows;
     node.idle = idle;
     node.limits = limits;
-    node.limits.min_share = Div(inputs_.limits.min_share, static_cast<float>(std::max<Index>(rows.size(), 1)));
+    const auto count = static_cast<float>(std::max<Index>(rows.size(), 1));
+    const float smoothing = inputs_.limits.smoothing;
+    node.limits.min_share = Div(inputs_.limits.min_share, count);
+    node.limits.smoothing = Div(smoothing, count);
+    node.limits.parent_share = node.number > 0 ? Div(smoothing, count + smoothing) : 0;
     return node;
   }
 
@@ -160,17 +218,29 @@ class Grower {
 
   bool Holds(Index set, int32_t feature) const { return plan_.sets[set * plan_.features.size() + feature]; }
 
-  // Builds the histogram of `smaller`, takes it from the parent's in `larger`, and ranks both by their best splits.
+  // Builds the histogram of `smaller` and takes it from the parent's in `larger`. `finish` is as in `BuildHistogram`.
+  template <class Finish>
+  void Build(Node& smaller, Node* larger, const Finish& finish) {
+    smaller.histogram = Scratch<Cell>(pairs(), shape_.stride());
+    Cell* const own = smaller.histogram.data();
+    const auto subtract = [&](Index slice, Range columns) {
+      if (columns.size() == 0) return;
+      if (larger != nullptr)
+        Combine(larger->histogram.data(), own, shape_, pairs(), shape_.Cells(columns), std::minus<>());
+      finish(slice, columns);
+    };
+    const auto build = [&](const auto& rows) {
+      BuildHistogram(team_, rows, inputs_.values, list_.data(), smaller.rows, shape_, own, subtract);
+    };
+    plan_.sparse ? build(plan_.sparse) : build(plan_.rows);
+  }
+
+  // Builds the histograms of two siblings, and ranks both by their best splits.
   void Search(Node& smaller, Node* larger) {
     const std::array<Node*, 2> nodes{&smaller, larger};
     const std::array candidates{Candidates(&smaller), Candidates(larger)};
     std::vector<std::array<Split, 2>> found(team_.size());
     const auto search = [&](Index slice, Range columns) {
-      if (columns.size() == 0) return;
-      if (larger != nullptr) {
-        Cell* parent = larger->histogram.data();
-        Combine(parent, smaller.histogram.data(), shape_, pairs(), shape_.Cells(columns), std::minus<>());
-      }
       for (int side = 0; side < 2; ++side) {
         if (candidates[side].empty()) continue;
         // Every feature's bins add up to the node's total, so each thread can find that for itself.
@@ -179,14 +249,7 @@ class Grower {
         if (columns.begin == 0) nodes[side]->total = std::move(total);
       }
     };
-    if (!candidates[0].empty() || !candidates[1].empty()) {
-      smaller.histogram = Scratch<Cell>(pairs(), shape_.stride());
-      const auto build = [&](const auto& rows) {
-        BuildHistogram(team_, rows, inputs_.values, list_.data(), smaller.rows, shape_, smaller.histogram.data(),
-                       search);
-      };
-      plan_.sparse ? build(plan_.sparse) : build(plan_.rows);
-    }
+    if (!candidates[0].empty() || !candidates[1].empty()) Build(smaller, larger, search);
     for (int side = 0; side < 2 && nodes[side] != nullptr; ++side) {
       Node& node = *nodes[side];
       for (const auto& each : found) node.best.Improve(each[side]);
@@ -208,32 +271,84 @@ class Grower {
       if (plan_.sparse && pairs() == 1) {
         // One side of any split has only unusual bins, and most sparse features have too few rows in those.
         const Cell unusual = total[0] - Cells(node, column).At(plan_.sparse.features[column].usual_bin)[0];
-        if (Second(unusual) <= 0 || static_cast<float>(Second(unusual)) < cuts.least_weight()) continue;
+        const auto weight = static_cast<float>(Second(unusual));
+        if (weight <= 0 || !cuts.scorer().Suffices(weight, weight)) continue;
       }
       const Feature& feature = plan_.features[features_[column]];
+      const auto sign = static_cast<float>(feature.sign);
+      const auto draw = ExtraDraw(node, column);
       if (feature.categorical) {
         if (!subsets) subsets.emplace(plan_.formula, node.limits, total, node.rows.size(), inputs_.categories);
-        best.Improve(subsets->Best(column, Cells(node, column), feature.bins));
+        best.Improve(subsets->Best(column, Cells(node, column), feature.bins, draw));
+      } else if (draw) {
+        cuts.AddOne(column, Cells(node, column), feature.bins, sign, RandomCut(*draw, feature.bins));
       } else {
-        cuts.Add(column, Cells(node, column), feature.bins, static_cast<float>(feature.sign));
+        cuts.Add(column, Cells(node, column), feature.bins, sign);
       }
     }
     best.Improve(cuts.Best());
     return best;
   }
 
+  // As `level_splits` of hessboost_jax/_grower/level_split.py. `first` is the level's leftmost node.
+  Split BestOfLevel(const Level& level, const Node& first) {
+    const std::vector<uint8_t> candidates = Candidates(&first);
+    const Node& root = nodes_[0];
+    const auto subsets = [&] {
+      return SubsetSearch(plan_.formula, root.limits, root.total.data(), root.rows.size(), inputs_.categories);
+    };
+    std::vector<uint32_t> draws(shape_.columns());
+    for (Index column = 0; column < shape_.columns(); ++column) draws[column] = FeatureDraw(first, column);
+    const auto noise = [&](Index column, Index bin) {
+      return inputs_.noise == 0 ? 0 : Noise(inputs_.noise, first.depth, draws[column], bin);
+    };
+    std::vector<Split> found(shape_.columns());
+    const Index slices =
+        team_.Parts(4 * pairs() * shape_.cells() * static_cast<Index>(level.nodes.size()), kHistogramGrain);
+    team_.Run(slices, [&](Index slice) {
+      const Range own = shape_.Slice(slice, slices);
+      LevelCuts cuts(level);
+      for (auto column = static_cast<int32_t>(own.begin); column < own.end; ++column) {
+        const Feature& feature = plan_.features[features_[column]];
+        if (candidates[column] == 0 || feature.bins < 2) continue;
+        if (feature.categorical) {
+          found[column] = subsets().Best(column, level, shape_[column].cells, ExtraDraw(first, column));
+          continue;
+        }
+        const Index only = RandomCut(draws[column], feature.bins);
+        const Range tried = plan_.extra_trees ? Range{only, only + 1} : Range{1, feature.bins};
+        cuts.Add(column, shape_[column].cells, tried, static_cast<float>(feature.sign));
+      }
+      cuts.ForEachBest(noise, [&](const Split& split) { found[split.feature] = split; });
+    });
+    Split best;
+    float top = 0;
+    for (const Split& split : found) {
+      if (split.gain <= inputs_.min_level_gain || split.gain + noise(split.feature, 0) <= top) continue;
+      top = split.gain + noise(split.feature, 0);
+      best = split;
+    }
+    if (best.gain > 0 && plan_.features[features_[best.feature]].categorical) {
+      SubsetSearch again = subsets();
+      again.Best(best.feature, level, shape_[best.feature].cells, ExtraDraw(first, best.feature));
+      KeepSet(again);
+    }
+    return best;
+  }
+
+  void KeepSet(const SubsetSearch& subsets) {
+    set_.assign(plan_.category_words, 0);
+    subsets.ForEachLeft([&](Index bin) { set_[bin >> 5] |= static_cast<int32_t>(1U << (bin & 31)); });
+  }
+
   // Records the node's best split under this number, and returns what it does with rows.
   Rule WriteSplit(const Node& node, int32_t number) {
     const auto [gain, column, cut] = node.best;
-    const Feature& feature = plan_.features[features_[column]];
     tree_.splits[number] = {features_[column], cut, 0, 0, gain};
     if (node.link != nullptr) *node.link = number;
-    if (!feature.categorical) return {cut >> 1, (cut & 1) != 0};
-    int32_t* set = tree_.categories + number * plan_.category_words;
-    SubsetSearch subsets(plan_.formula, node.limits, node.total.data(), node.rows.size(), inputs_.categories);
-    subsets.Best(column, Cells(node, column), feature.bins);
-    subsets.ForEachLeft([&](Index bin) { set[bin >> 5] |= static_cast<int32_t>(1U << (bin & 31)); });
-    return {0, false, set, plan_.category_words};
+    if (!plan_.features[features_[column]].categorical) return {cut >> 1, (cut & 1) != 0};
+    std::copy(set_.begin(), set_.end(), tree_.categories + number * plan_.category_words);
+    return {0, false, set_.data(), plan_.category_words};
   }
 
   // Where the left child's part of each of the node's ranges ends.
@@ -247,7 +362,8 @@ class Grower {
     return both([&](Range range) { return Partition(team_, list_.data(), range, spare(), column, rule); });
   }
 
-  std::pair<Node*, Node*> Divide(Node& parent, int32_t number) {
+  std::array<Node*, 2> Divide(Node& parent) {
+    const int32_t number = splits_++;
     const Rule rule = WriteSplit(parent, number);
     Tree::SplitRecord& split = tree_.splits[number];
     const Feature& feature = plan_.features[split.feature];
@@ -261,19 +377,22 @@ class Grower {
       *child.link = ~child.leaf;
       child.depth = parent.depth + 1;
       child.path = Draw(parent.path, side);
+      if (inputs_.limits.smoothing != 0) {
+        child.limits.parent_value = Flush(Parent(plan_.formula, {parent.total.data(), 1}, 0, parent.limits, 0).value());
+      }
       child.uses_cat_l2 = feature.categorical ? split.cut >> 1 : 0;
       for (const Index set : parent.sets) {
         if (Holds(set, split.feature)) child.sets.push_back(set);
       }
     }
-    if (feature.sign != 0 && !feature.categorical) {
+    if (feature.sign != 0 && !feature.categorical && !plan_.symmetric) {
       const Sums cells = Cells(parent, parent.best.feature);
       const float between = Middle(plan_.formula, parent.limits, cells, parent.total.data(), split.cut);
       children[feature.sign > 0 ? 0 : 1]->limits.high = between;
       children[feature.sign > 0 ? 1 : 0]->limits.low = between;
     }
     parent.is_leaf = false;
-    return {children[0], children[1]};
+    return children;
   }
 
   void WriteLeaves() {
@@ -311,6 +430,9 @@ class Grower {
   Scratch<int32_t> list_;
   SparseRouter router_;
   std::deque<Node> nodes_;
+  int32_t splits_ = 0;
+  // The bins that the categorical split in hand sends left.
+  std::vector<int32_t> set_;
   // Gains and negated numbers, so that of equal gains the earliest node comes first.
   std::priority_queue<std::pair<float, int32_t>> frontier_;
 };

@@ -1,28 +1,10 @@
 // The calls of training. Each operation's package in pallas_kernels documents its arrays, and its cpu.py the rest.
-#include "calls.h"
 #include "grower.h"
 #include "leaf_sums.h"
+#include "search_calls.h"
 
 namespace hessboost {
 namespace {
-
-constexpr Index kWindow = 256;
-
-// `form` has the outputs, whether there are monotone constraints, and then the widths of the limbs.
-Formula ReadFormula(const Ints<1>& form, Index pairs) {
-  Check(Size(form, 0) >= 2, "form is too short");
-  const int32_t* entries = form.typed_data();
-  Formula formula{entries[0], {entries + 2, entries + Size(form, 0)}, entries[1] != 0};
-  Check(formula.outputs > 0 && formula.pairs() == pairs, "there must be a pair of values for each limb and output");
-  Check(formula.outputs == 1 || !formula.monotone, "monotone constraints need a single output");
-  Index bits = 0;
-  for (const int32_t width : formula.widths) Check(width > 0 && (bits += width) <= 23, "the limbs are too wide");
-  return formula;
-}
-
-Limits ReadLimits(const float* numbers) {
-  return {numbers[0], numbers[1], numbers[2], numbers[3], numbers[4], numbers[5], numbers[6]};
-}
 
 Range ReadRange(Index begin, Index size, Index rows) {
   Check(begin >= 0 && size >= 0 && begin + size <= rows, "a range must lie within the list of rows");
@@ -90,46 +72,6 @@ void Accumulate(Team& team, Ints<6> histograms, Ints<2> words, Ints<4> values, I
       BuildHistogram(own, rows, {At(values, member), pairs}, list.data(), {0, count}, shape, cells.data(), add);
     }
   });
-}
-
-void Search(Team& team, Ints<6> histograms, Ints<3> siblings, Floats<4> constraints, Floats<1> signs, Ints<1> form,
-            Out<Ints<6>> result, Out<Floats<4>> gains, Out<Ints<4>> cuts) {
-  const Index members = Size(histograms, 0), slots = Size(histograms, 1), pairs = Size(histograms, 2);
-  const Index windows = Size(histograms, 4), width = Size(siblings, 1), columns = Size(signs, 0);
-  const Formula formula = ReadFormula(form, pairs);
-  CheckShape("histograms", histograms, {members, slots, pairs, kWindow, std::max(windows, columns), 2});
-  CheckShape("pairs", siblings, {members, width, 3});
-  CheckShape("constraints", constraints, {members, width, 2, 7});
-  CheckShape("gain", *gains, {members, width, 2, columns});
-  CheckShape("cut", *cuts, {members, width, 2, columns});
-  StartFrom("the result", histograms, result);
-  std::fill_n(gains->typed_data(), gains->element_count(), kNoGain);
-  std::fill_n(cuts->typed_data(), cuts->element_count(), 0);
-  const Index slot_size = pairs * kWindow * windows * 2;
-  for (Index place = 0; place < members * width; ++place) {
-    const int32_t* own = siblings.typed_data() + 3 * place;
-    if (own[0] < 0) continue;
-    Check(own[0] < slots && own[1] >= 0 && own[1] < slots, "there is no such slot");
-    int32_t *smaller = At(*result, place / width) + own[0] * slot_size,
-            *larger = smaller + (own[1] - own[0]) * slot_size;
-    std::transform(larger, larger + slot_size, smaller, larger, std::minus<uint32_t>());
-    team.Run(2, [&](Index side) {
-      const int32_t* sums = side == own[2] ? smaller : larger;
-      const Limits limits = ReadLimits(constraints.typed_data() + 7 * (2 * place + side));
-      std::vector<Cell> cells(pairs * kWindow);
-      for (Index column = 0; column < columns; ++column) {
-        for (Index cell = 0; cell < pairs * kWindow; ++cell) {
-          cells[cell] = Join(sums[2 * (cell * windows + column)], sums[2 * (cell * windows + column) + 1]);
-        }
-        const std::vector<Cell> total = Total({cells.data(), kWindow}, kWindow, pairs);
-        CutSearch search(formula, limits, total.data());
-        search.Add(0, {cells.data(), kWindow}, kWindow, signs.typed_data()[column]);
-        const Split best = search.Best();
-        gains->typed_data()[(2 * place + side) * columns + column] = best.gain;
-        cuts->typed_data()[(2 * place + side) * columns + column] = best.cut;
-      }
-    });
-  }
 }
 
 void Route(Team& team, Ints<2> order, Ints<2> words, Bytes columns, Ints<3> splits, Ints<3> sets, Out<Ints<2>> result,
@@ -214,7 +156,7 @@ void LeafSums(Team& team, Ints<2> leaf, Floats<3> first, Floats<3> second, Float
 // `table` has each feature's field, room for bins, monotone sign, and place in `levels` or -1.
 std::vector<Feature> ReadFeatures(const Rows& rows, const SparseRows& sparse, const Ints<2>& table,
                                   const Ints<2>& edges, const Ints<1>& levels, Index category_words) {
-  CheckShape("features", table, {Size(edges, 0), 4});
+  CheckShape("features", table, {std::max<Index>(Size(edges, 0), 1), 4});
   std::vector<Feature> features;
   for (Index feature = 0; feature < Size(table, 0); ++feature) {
     const int32_t *own = At(table, feature), *cuts = At(edges, feature);
@@ -245,18 +187,18 @@ void Grow(Team& team, Ints<2> words, HESSBOOST_SPARSE_ROWS, Bytes columns, Ints<
   const Index members = Size(values, 0), pairs = Size(values, 1), set_words = Size(*categories, 2);
   const Index room = std::max<Index>(Size(*leaves, 1), 1);
   CheckShape("sets", sets, {Size(sets, 0), Size(features, 0)});
-  CheckShape("settings", settings, {2});
+  CheckShape("settings", settings, {4});
   CheckShape("values", values, {members, pairs, rows.count, 2});
   CheckShape("active", active, {members, rows.count});
-  CheckShape("reals", reals, {members, 13});
-  CheckShape("integers", integers, {members, 7});
+  CheckShape("reals", reals, {members, 16});
+  CheckShape("integers", integers, {members, 8});
   CheckShape("the splits", *splits, {members, room - 1, 5});
   CheckShape("the leaves", *leaves, {members, room, 5});
   CheckShape("the categories", *categories, {members, room - 1, set_words});
   CheckShape("the counts of leaves", *num_leaves, {members});
   CheckShape("the rows' leaves", *leaf_of_row, {members, rows.count});
-  const bool depthwise = settings.typed_data()[0] != 0;
-  const int32_t longest = std::max(settings.typed_data()[1], 0);
+  const int32_t* kind = settings.typed_data();
+  const int32_t longest = std::max(kind[3], 0);
   const SparseRows sparse = ReadSparseRows(rows.count, Size(features, 0), row_starts, cells, by_feature, entries);
   const Plan plan{rows,
                   sparse,
@@ -264,7 +206,9 @@ void Grow(Team& team, Ints<2> words, HESSBOOST_SPARSE_ROWS, Bytes columns, Ints<
                   sets.typed_data(),
                   Size(sets, 0),
                   ReadFormula(form, pairs),
-                  depthwise,
+                  kind[0] != 0,
+                  kind[1] != 0,
+                  kind[2] != 0,
                   room,
                   set_words};
   for (auto* table : {&*splits, &*leaves, &*categories}) std::fill_n(table->typed_data(), table->element_count(), 0);
@@ -272,18 +216,22 @@ void Grow(Team& team, Ints<2> words, HESSBOOST_SPARSE_ROWS, Bytes columns, Ints<
   team.RunMembers(members, useful, [&](Index member, Team& own) {
     const float* real = At(reals, member);
     const int32_t* whole = At(integers, member);
+    const auto seed = [&](Index place) { return static_cast<uint32_t>(whole[place]); };
     const TreeInputs inputs{{At(values, member), pairs},
                             At(active, member),
-                            ReadLimits(real),
-                            {real[7], real[8], real[9], whole[0], whole[1], longest},
-                            real[10],
+                            ReadLimits(real, 8),
+                            {real[8], real[9], real[10], whole[0], whole[1], longest},
                             real[11],
                             real[12],
-                            static_cast<uint32_t>(whole[2]),
-                            static_cast<uint32_t>(whole[3]),
-                            static_cast<uint32_t>(whole[4]),
-                            whole[5],
-                            whole[6]};
+                            real[13],
+                            real[14],
+                            real[15],
+                            seed(2),
+                            seed(3),
+                            seed(4),
+                            seed(5),
+                            whole[6],
+                            whole[7]};
     const Tree tree{reinterpret_cast<Tree::SplitRecord*>(At(*splits, member)),
                     reinterpret_cast<Tree::LeafRecord*>(At(*leaves, member)), At(*categories, member),
                     At(*num_leaves, member), At(*leaf_of_row, member)};
@@ -296,6 +244,7 @@ void Grow(Team& team, Ints<2> words, HESSBOOST_SPARSE_ROWS, Bytes columns, Ints<
 
 HESSBOOST_CALL(hessboost_accumulate, hessboost::Accumulate)
 HESSBOOST_CALL(hessboost_search, hessboost::Search)
+HESSBOOST_CALL(hessboost_search_level, hessboost::SearchLevel)
 HESSBOOST_CALL(hessboost_route, hessboost::Route)
 HESSBOOST_CALL(hessboost_locate, hessboost::Locate)
 HESSBOOST_CALL(hessboost_leaf_sums, hessboost::LeafSums)

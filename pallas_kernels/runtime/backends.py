@@ -21,13 +21,14 @@ _OPERATIONS = {
     "frontier": ("make_children", "rank_and_select"),
     "histogram": ("accumulate",),
     "split_search": ("search",),
+    "level_search": ("search_level",),
     "best_feature": ("best_feature",),
     "routing": ("start", "route", "locate"),
     "leaf_sums": ("leaf_sums",),
     "forest": ("add_rounds", "leaf_indices"),
 }
 """Each package's functions. It has them all in `xla.py` and in `cuda.py`."""
-_OVER_ROWS = ("histogram", "split_search", "routing", "leaf_sums", "forest")
+_OVER_ROWS = ("histogram", "split_search", "level_search", "routing", "leaf_sums", "forest")
 """The packages with a `cpu.py`. The others do so little that XLA serves the CPU."""
 
 
@@ -43,6 +44,7 @@ class Backend(NamedTuple):
     make_children: Callable[..., Any]
     accumulate: Callable[..., Any]
     search: Callable[..., Any]
+    search_level: Callable[..., Any]
     best_feature: Callable[..., Any]
     rank_and_select: Callable[..., Any]
     start: Callable[..., Any]

@@ -1,6 +1,6 @@
 """The subtraction trick for each larger child's histogram, and the best cut of every narrow column in both children.
 
-    search(histograms, pairs, constraints, columns, score, outputs=1) -> (histograms, gain, cut)
+    search(histograms, pairs, constraints, columns, score, outputs=1, only=None) -> (histograms, gain, cut)
 
 histograms: int32[members, slots, limbs * outputs, 256, windows, 2], as the histogram fills it.
 pairs: int32[members, width, 3]: the smaller child's slot, or -1 to skip the pair; the parent's slot, which becomes
@@ -8,6 +8,7 @@ pairs: int32[members, width, 3]: the smaller child's slot, or -1 to skip the pai
 constraints: float32[members, width, 2, k], numbers for `score` about each child.
 columns: float32[narrow columns], a number for `score` about each column.
 score: See `Score`.
+only: int32[members, width, 2, narrow columns], the one last left bin to try in each; or None to try them all.
 gain, cut: float32 and int32[members, width, 2, narrow columns], as `best_cuts` gives them; anything in skipped pairs.
 """
 
@@ -46,29 +47,39 @@ def missing_goes_left(cut: Array) -> Array:
     return cut & 1
 
 
-def _any_nonzero(sums: Sums) -> Array:
+def any_nonzero(sums: Sums) -> Array:
+    """bool[bins, columns]."""
     bits = jax.tree.reduce(jnp.bitwise_or, sums)
     return (bits if bits.ndim == 2 else jnp.abs(bits).max(0)) != 0
 
 
-def best_cuts(cells: Sums, limits: Sequence[Array], column: Array, score: Score, *, lazy: bool) -> tuple[Array, Array]:
+def running_sums(cells: Sums) -> tuple[Sums, Sums, Sums]:
+    """Of histograms [bins, columns]: the sums of bins 1 to each bin, of the missing values, and of all."""
+    axis = cells[0][0].ndim - 2
+    first = lax.broadcasted_iota(jnp.int32, cells[0][0].shape, axis) == 0
+    total = jax.tree.map(lambda x: x.sum(axis, jnp.int32, keepdims=True), cells)
+    missing = jax.tree.map(lambda x: jnp.where(first, x, 0).sum(axis, jnp.int32, keepdims=True), cells)
+    return jax.tree.map(lambda x, m: jnp.cumsum(x, axis, dtype=jnp.int32) - m, cells, missing), missing, total
+
+
+def best_cuts(
+    cells: Sums, limits: Sequence[Any], column: Array, score: Score, only: Array | None = None, *, lazy: bool
+) -> tuple[Array, Array]:
     """Each column's highest gain and its cut, for histograms [bins, columns] whose bin 0 holds the missing values.
 
     Missing values are tried on each side. Where there are none, later ones go to the heavier side. Of equal gains, the
     lowest cut wins. With `lazy`, a loop skips the second side if no column has missing values.
     """
-    axis = cells[0][0].ndim - 2
-    bins = lax.broadcasted_iota(jnp.int32, cells[0][0].shape[axis:], 0)
-    first = lax.broadcasted_iota(jnp.int32, cells[0][0].shape, axis) == 0
-    total = jax.tree.map(lambda x: x.sum(axis, jnp.int32, keepdims=True), cells)
-    missing = jax.tree.map(lambda x: jnp.where(first, x, 0).sum(axis, jnp.int32, keepdims=True), cells)
-    present = jax.tree.map(lambda x, m: jnp.cumsum(x, axis, dtype=jnp.int32) - m, cells, missing)
-    has_missing = _any_nonzero(missing)
+    bins = lax.broadcasted_iota(jnp.int32, cells[0][0].shape[-2:], 0)
+    present, missing, total = running_sums(cells)
+    has_missing, tried = any_nonzero(missing), any_nonzero(present)
+    if only is not None:
+        tried &= bins == only[None]
 
     def try_side(side: Any, best: tuple[Array, Array]) -> tuple[Array, Array]:
         left = jax.tree.map(lambda x, m: x + m * side, present, missing)
         gain, heavier = score(left, jax.tree.map(jnp.subtract, total, left), total, limits, column)
-        gain = jnp.where(_any_nonzero(present), gain, NO_GAIN)
+        gain = jnp.where(tried, gain, NO_GAIN)
         better = gain > best[0]
         cut = make_cut(bins, jnp.where(has_missing, side, heavier.astype(jnp.int32)))
         return jnp.where(better, gain, best[0]), jnp.where(better, cut, best[1])

@@ -9,14 +9,18 @@ from pallas_kernels.split_search import Score, xla
 
 
 def search(
-    histograms: Array, pairs: Array, constraints: Array, columns: Array, score: Score, outputs: int = 1
+    histograms: Array,
+    pairs: Array,
+    constraints: Array,
+    columns: Array,
+    score: Score,
+    outputs: int = 1,
+    only: Array | None = None,
 ) -> tuple[Array, Array, Array]:
     """See the package."""
     if (form := getattr(score, "native_form", None)) is None:
-        return xla.search(histograms, pairs, constraints, columns, score, outputs)
-    shape, arrays = (
-        (*pairs.shape[:2], 2, len(columns)),
-        (histograms, pairs, constraints, columns, np.array(form, np.int32)),
-    )
+        return xla.search(histograms, pairs, constraints, columns, score, outputs, only)
+    shape = (*pairs.shape[:2], 2, len(columns))
+    arrays = histograms, pairs, constraints, columns, np.array(form, np.int32), native.or_empty(only, *shape[:3])
     results = native.shaped(*histograms.shape), native.shaped(*shape, dtype=jnp.float32), native.shaped(*shape)
     return tuple(native.call("search", results, *arrays, updates={0: 0}))

@@ -11,9 +11,8 @@ import pytest
 import hessboost_jax as hb
 from hessboost_jax._data.layout import Layout
 from hessboost_jax._grower.grower import TreeInputs, grow_with
-from hessboost_jax._grower.plan import Plan, tree_params
+from hessboost_jax._grower.plan import BinnedRows, Plan, tree_params
 from hessboost_jax._grower.quantise import Precision, quantise
-from hessboost_jax._grower.waves import BinnedRows
 from hessboost_jax._numerics import hashing
 from hessboost_jax._settings.hyper import on_device
 
@@ -34,7 +33,7 @@ def grower(backend, config, width):
         grad, hess = (jnp.where(active, x, 0)[None] for x in (grad, hess))
         draws = hashing.draw(np.uint32(1), jnp.arange(ROWS))[None]
         integers = quantise(grad, hess, active.sum(dtype=jnp.int32), draws, plan.precision)
-        limits = tree_params(plan, on_device(hyper)[0], integers, jnp.uint32(0))
+        limits = tree_params(plan, on_device(hyper)[0], integers, active.sum(dtype=jnp.int32), jnp.uint32(0))
         inputs = TreeInputs(integers.values, active, grad, hess, integers.powers, limits)
         words = LAYOUT.packing.pack(bins[:, LAYOUT.features])
         binned = BinnedRows(words, None, None, jnp.zeros((LAYOUT.num_features, 1023), jnp.int32))

@@ -36,6 +36,7 @@ OPTIONS = {
     "cat_l2": [0, 10],
     "min_data_per_group": [1, 20, 100],
     "max_cat_to_onehot": [1, 4, 400],
+    "random_strength": [0, 1, 30],
 }
 
 

@@ -19,9 +19,8 @@ from hessboost_jax._data.layout import Layout
 from hessboost_jax._data.schema import Schema
 from hessboost_jax._explain.kernels import sum_on_cuda
 from hessboost_jax._grower.grower import TreeInputs, grow_with
-from hessboost_jax._grower.plan import Plan, tree_params
+from hessboost_jax._grower.plan import BinnedRows, Plan, tree_params
 from hessboost_jax._grower.quantise import Precision, quantise
-from hessboost_jax._grower.waves import BinnedRows
 from hessboost_jax._model.model import empty_model
 from hessboost_jax._settings.hyper import on_device
 from pallas_kernels.runtime import backends, lowerings
@@ -68,7 +67,7 @@ def grow(backend, rows, layout, settings):
     plan = Plan(config, layout, precision, width=Plan(config, layout, precision).parallel_width)
     grad, words = jnp.zeros((1, rows)), jnp.zeros((rows, layout.packing.words), jnp.int32)
     integers = quantise(grad, grad, jnp.int32(rows), grad.astype(jnp.uint32), precision)
-    params = tree_params(plan, on_device(hb.Hyper())[0], integers, jnp.uint32(0))
+    params = tree_params(plan, on_device(hb.Hyper())[0], integers, jnp.int32(1), jnp.uint32(0))
     inputs = TreeInputs(integers.values, jnp.ones(rows, bool), grad, grad, integers.powers, params)
     levels, edges = jnp.ones(1, jnp.int32) if layout.categorical else None, jnp.zeros((layout.num_features, 255), int)
     binned = BinnedRows(words, layout.packing.by_column(words), levels, edges)

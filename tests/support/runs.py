@@ -16,6 +16,8 @@ SAMPLED = hb.Hyper(
     subsample=0.8, subsample_freq=2, colsample_bytree=0.9, colsample_bylevel=0.9, colsample_bynode=0.8, reg_alpha=0.01
 )
 DEPTHWISE = {"growth": "depthwise", "max_depth": 4}
+SYMMETRIC = {"growth": "symmetric", "max_leaves": 16}
+CATEGORIES = SAMPLED.replace(min_data_per_group=20, cat_smooth=2)
 
 
 class Run(NamedTuple):
@@ -82,6 +84,29 @@ RUNS = {
         )
         for noise in ("normal", "logistic", "extreme")
     },
+    "symmetric": Run(config("binary", **SYMMETRIC), CATEGORIES, categorical=(4, 5, 6)),
+    "symmetric-monotone": Run(
+        config("regression", monotone_constraints=(1, -1, 0, 1, 0, 0, 0), precision="packed", **SYMMETRIC),
+        SAMPLED.replace(path_smooth=5),
+        max_bins=600,
+    ),
+    "symmetric-extra-vector": Run(
+        config("multiclass", vector_leaves=True, extra_trees=True, count_rows=True, precision="exact", **SYMMETRIC),
+        CATEGORIES,
+        categorical=(4, 5),
+    ),
+    "symmetric-quantiles": Run(
+        config("quantile", quantiles=(0.1, 0.9), interaction_constraints=((0, 1, 2), (2, 5)), **SYMMETRIC)
+    ),
+    "extra-counted-smoothed": Run(
+        config("binary", extra_trees=True, count_rows=True),
+        CATEGORIES.replace(path_smooth=10),
+        categorical=(4, 5),
+        max_bins=600,
+    ),
+    "smoothed-monotone": Run(
+        config("poisson", monotone_constraints=(1, -1, 0, 1, 0, 0, 0), **DEPTHWISE), SAMPLED.replace(path_smooth=30)
+    ),
     "own-loss": Run(config(hb.Objective(pseudo_huber, min_hessian=0.1)), SAMPLED.replace(loss_params=1.5)),
 }
 METRICS = {
