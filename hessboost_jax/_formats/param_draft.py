@@ -148,7 +148,7 @@ def tree_size(draft: Draft, library: str | None) -> None:
                 f"A tree needs a size of at most {MAX_LEAVES:,} leaves: set max_leaves above 0, or max_depth from 1 "
                 f"to {MAX_LEAVES.bit_length() - 1}."
             )
-        leaves = None if values.get("growth") == "depthwise" else 1 << depth
+        leaves = None if values.get("growth", "leafwise") != "leafwise" else 1 << depth
     elif library is None and leaves is None and (depth or 0) >= 5:
         draft.notes.append(
             "max_depth limits leaf-wise trees of 31 leaves, as in LightGBM; for XGBoost's, add grow_policy='depthwise'"

@@ -39,12 +39,17 @@ LEVEL_NAMES = {
 """XGBoost's names for `Config.quantiles`, and the one objective that reads each."""
 
 _BOOSTING = _spellings(gbdt="gbdt gbrt gbtree", rf="rf random_forest", dart="dart", goss="goss")
+_GROWTH = _spellings(leafwise="leafwise lossguide", depthwise="depthwise", symmetric="symmetric symmetrictree")
 
 # A key is the field of Config or Hyper, or the argument of fit, where there is one.
 SETTINGS = {
     "objective": Setting(word, "objective", "objective_type app application loss"),
     "boosting": Setting(one_of(_BOOSTING), "", "boosting boosting_type boost", "booster"),
-    "growth": Setting(one_of({"depthwise": "depthwise", "lossguide": "leafwise"}), xgboost="grow_policy"),
+    "growth": Setting(one_of(_GROWTH), "growth", xgboost="grow_policy"),
+    "extra_trees": Setting(flag, lightgbm="extra_trees extra_tree"),
+    "count_rows": Setting(flag, "count_rows"),
+    "path_smooth": Setting(lambda name, value: number(name, value) or None, lightgbm="path_smooth"),
+    "random_strength": Setting(number, "random_strength"),
     "max_leaves": Setting(whole, "max_leaves", "num_leaves num_leaf max_leaf max_leaf_nodes"),
     "max_depth": Setting(limit, "max_depth"),
     "num_classes": Setting(whole, "num_class", "num_classes"),
@@ -190,14 +195,14 @@ class Unsupported(NamedTuple):
 
 _UNSUPPORTED = (
     Unsupported(
-        "linear_tree linear_trees extra_trees extra_tree xgboost_dart_mode one_drop reg_sqrt pred_early_stop "
+        "linear_tree linear_trees xgboost_dart_mode one_drop reg_sqrt pred_early_stop "
         "lambdarank_unbiased",
         flag,
         (False,),
     ),
     Unsupported("use_missing lambdarank_score_normalization", flag, (True,)),
     Unsupported(
-        "path_smooth monotone_penalty monotone_splits_penalty ms_penalty mc_penalty cegb_penalty_split "
+        "monotone_penalty monotone_splits_penalty ms_penalty mc_penalty cegb_penalty_split "
         "lambdarank_position_bias_regularization",
         number,
         (0,),

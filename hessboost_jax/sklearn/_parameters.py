@@ -39,6 +39,8 @@ class Parameters(BaseEstimator):
     num_leaves: int | None = None
     max_depth: int | None = -1
     growth: Growth = Config.growth
+    extra_trees: bool = Config.extra_trees
+    count_rows: bool = Config.count_rows
     boosting_type: Boosting = Config.boosting
     early_stopping_rounds: int | None = None
     min_delta: float = 0.0
@@ -47,6 +49,8 @@ class Parameters(BaseEstimator):
     min_child_samples: int = Hyper.min_child_samples
     min_child_weight: float = Hyper.min_child_weight
     min_split_gain: float = Hyper.min_split_gain
+    path_smooth: float | None = None
+    random_strength: float = Hyper.random_strength
     reg_alpha: float = Hyper.reg_alpha
     reg_lambda: float = Hyper.reg_lambda
     max_delta_step: float = Hyper.max_delta_step

@@ -214,9 +214,26 @@ class Scorer {
     }
   }
 
+  struct Candidates {
+    const float *grad_left, *hess_left, *grad_right, *hess_right, *size_left, *size_right;
+    Index count;
+  };
+
+  // The arguments are copies, so that the compiler sees that no gain overwrites them, and uses vectors.
+  template <bool kGeneral, bool kSmoothed>
+  HESSBOOST_INLINE void ScoreSplits(const Parent parent, const Candidates all, float sign,
+                                    float* __restrict gain) const {
+    const bool is_free = !kGeneral || !formula_.monotone;
+    for (Index i = 0; i < all.count; ++i) {
+      const auto split = parent.Split<kGeneral, kSmoothed>(all.grad_left[i], all.hess_left[i], all.grad_right[i],
+                                                           all.hess_right[i], all.size_left[i], all.size_right[i]);
+      gain[i] = (is_free | (Mul(sign, split.value_right - split.value_left) >= 0)) ? split.gain : kNoGain;
+    }
+  }
+
   HESSBOOST_INLINE void ScoreOutput(Index output, Index count, float sign) {
     std::array<float, kMost> grad_left, grad_right;
-    float* __restrict gain = gains() + output * kMost;
+    float* gain = gains() + output * kMost;
     float* __restrict hess_left = weights(0) + output * kMost;
     float* __restrict hess_right = weights(1) + output * kMost;
     const auto decode = [&](const auto& value) {
@@ -236,23 +253,14 @@ class Scorer {
     }
 
     const Parent parent(formula_, {total_, 1}, output, limits_, extra_lambda_);
-    const auto in_general = [&](auto smoothed) {
-      const float *left = formula_.counts ? counts(0) : hess_left, *right = formula_.counts ? counts(1) : hess_right;
-      const bool monotone = formula_.monotone;
-      for (Index i = 0; i < count; ++i) {
-        const auto split = parent.Split<true, decltype(smoothed)::value>(grad_left[i], hess_left[i], grad_right[i],
-                                                                         hess_right[i], left[i], right[i]);
-        gain[i] = (!monotone | (Mul(sign, split.value_right - split.value_left) >= 0)) ? split.gain : kNoGain;
-      }
-    };
+    const float *left = formula_.counts ? counts(0) : hess_left, *right = formula_.counts ? counts(1) : hess_right;
+    const Candidates all{grad_left.data(), hess_left, grad_right.data(), hess_right, left, right, count};
     if (parent.is_smoothed()) {
-      in_general(std::true_type());
+      ScoreSplits<true, true>(parent, all, sign, gain);
     } else if (parent.is_general() || sign != 0) {
-      in_general(std::false_type());
+      ScoreSplits<true, false>(parent, all, sign, gain);
     } else {
-      for (Index i = 0; i < count; ++i) {
-        gain[i] = parent.Split<false>(grad_left[i], hess_left[i], grad_right[i], hess_right[i]).gain;
-      }
+      ScoreSplits<false, false>(parent, all, sign, gain);
     }
     if (formula_.outputs == 1) return;
     for (Index i = 0; i < count; ++i) gain[i] = std::fabs(gain[i]) < kInfinity ? gain[i] : 0;

@@ -299,8 +299,8 @@ class Grower {
     };
     std::vector<uint32_t> draws(shape_.columns());
     for (Index column = 0; column < shape_.columns(); ++column) draws[column] = FeatureDraw(first, column);
-    const auto noise = [&](Index column, Index bin) {
-      return inputs_.noise == 0 ? 0 : Noise(inputs_.noise, first.depth, draws[column], bin);
+    const auto noise = [&](Index column, Range bins, float* extras) {
+      Noise(inputs_.noise, first.depth, draws[column], bins, extras);
     };
     std::vector<Split> found(shape_.columns());
     const Index slices =
@@ -324,8 +324,11 @@ class Grower {
     Split best;
     float top = 0;
     for (const Split& split : found) {
-      if (split.gain <= inputs_.min_level_gain || split.gain + noise(split.feature, 0) <= top) continue;
-      top = split.gain + noise(split.feature, 0);
+      if (split.gain <= inputs_.min_level_gain) continue;
+      float extra = 0;
+      noise(split.feature, {0, 1}, &extra);
+      if (split.gain + extra <= top) continue;
+      top = split.gain + extra;
       best = split;
     }
     if (best.gain > 0 && plan_.features[features_[best.feature]].categorical) {

@@ -83,7 +83,8 @@ class LevelCuts {
     count_ += sides * tried.size();
   }
 
-  // Calls `visit(split)` with each column's best by its gain plus `bonus(column, bin)`, if it has one.
+  // Calls `visit(split)` with each column's best by its gain plus its bonus, if it has one.
+  // `bonus(column, bins, extras)` writes those of some bins.
   template <class Bonus, class Visit>
   void ForEachBest(const Bonus& bonus, const Visit& visit) const {
     const std::vector<float> gains = level_.Gains(count_, 0, [&](Sums histogram, GainAdder& adder) {
@@ -93,15 +94,18 @@ class LevelCuts {
       }
     });
     const float* own = gains.data();
+    std::vector<float> extras;
     for (const Column& column : columns_) {
+      extras.resize(column.tried.size());
+      bonus(column.number, column.tried, extras.data());
       Split best{kNoGain, column.number};
       float top = 0;
       for (Index place = 0; place < column.tried.size(); ++place) {
         const Index bin = column.tried.begin + place;
-        const float extra = bonus(column.number, bin);
+        const float extra = extras[place];
         for (Index side = 0; extra >= 0 && side < column.sides; ++side) {
           const float gain = own[side * column.tried.size() + place];
-          if (gain <= 0 || gain + extra <= top) continue;
+          if (gain + extra <= top || gain <= 0) continue;
           top = gain + extra;
           best = {gain, column.number, static_cast<int32_t>(2 * bin + side)};
         }

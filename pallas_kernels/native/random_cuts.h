@@ -1,7 +1,7 @@
 // Chance in the choice of a cut, as hessboost_jax/_grower/random_cuts.py draws it.
 #pragma once
 
-#include "numbers.h"
+#include "team.h"
 
 namespace hessboost {
 
@@ -10,10 +10,14 @@ inline Index OneOf(uint32_t draw, Index count) { return draw % std::max<Index>(c
 // `bins` includes the one for missing values.
 inline Index RandomCut(uint32_t draw, Index bins) { return 1 + OneOf(draw, bins - 2); }
 
-inline float Noise(float step, int32_t depth, uint32_t draw, Index bin) {
-  const uint32_t bits = Draw(draw, static_cast<uint32_t>(bin));
-  const uint32_t steps = (bits & 255) + (bits >> 8 & 255) + (bits >> 16 & 255) + (bits >> 24);
-  return Mul(Mul(step, static_cast<float>(depth + 2)), static_cast<float>(steps));
+inline void Noise(float step, int32_t depth, uint32_t draw, Range bins, float* extras) {
+  Vectorised([=, unit = Mul(step, static_cast<float>(depth + 2))](auto /*vector*/) {
+    for (int32_t i = 0, count = static_cast<int32_t>(bins.size()); i < count; ++i) {
+      const uint32_t bits = Draw(draw, static_cast<uint32_t>(bins.begin) + i);
+      const auto steps = static_cast<int32_t>((bits & 255) + (bits >> 8 & 255) + (bits >> 16 & 255) + (bits >> 24));
+      extras[i] = Mul(unit, static_cast<float>(steps));
+    }
+  });
 }
 
 }  // namespace hessboost

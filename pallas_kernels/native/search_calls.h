@@ -156,11 +156,13 @@ inline void SearchLevel(Team& team, Ints<6> histograms, Ints<3> siblings, Floats
         const Range bins{own.begin * kWindow, (own.begin + 1) * kWindow};
         search.Add(static_cast<int32_t>(own.begin), bins, {0, kWindow}, signs.typed_data()[own.begin]);
       }
-      search.ForEachBest([&](Index column, Index bin) { return At(bonus, member)[bin * columns + column]; },
-                         [&](const Split& best) {
-                           At(*gains, member)[best.feature] = best.gain;
-                           At(*cuts, member)[best.feature] = best.cut;
-                         });
+      const auto read = [&](Index column, Range bins, float* extras) {
+        for (Index bin = bins.begin; bin < bins.end; ++bin) *extras++ = At(bonus, member)[bin * columns + column];
+      };
+      search.ForEachBest(read, [&](const Split& best) {
+        At(*gains, member)[best.feature] = best.gain;
+        At(*cuts, member)[best.feature] = best.cut;
+      });
     });
   }
 }
