@@ -19,12 +19,17 @@ from hessboost_jax._data.sparse import Sparse
 from hessboost_jax._data.unseen import check_levels
 from hessboost_jax._model.model import Model
 from hessboost_jax._model.resize import power_of_two, resized, round_capacity, with_length
+from hessboost_jax._model.used_columns import with_used_columns
 from hessboost_jax._numerics.pytrees import has_mesh, is_traced, off_mesh
 from hessboost_jax._programs.program import committed_device, is_top_level, is_tracing, on_one_device, program
 from hessboost_jax._programs.threads import in_threads, threads_for
 from pallas_kernels.runtime import cores
 
 _BLOCK_CELLS = 1 << 23
+_SPARSE_CELLS = 1 << 20
+"""Sparse rows are made dense in blocks that stay in the CPU's cache."""
+_CELLS_PER_LEAF = 32
+"""A large model takes larger ones, which repay laying out its trees."""
 _PIECE_BYTES = 1 << 22
 _HOST_CELLS = 1 << 16
 """A device array of up to so many values goes by way of the host, which costs about as much as a call."""
@@ -48,12 +53,14 @@ class Work(NamedTuple):
         rounds_axis: That of a result with entries for each round of the buffer; or None.
         cost: Its time over a prediction's, roughly.
         pads: Whether it may be given rows that are not the caller's.
+        splits_only: Whether it reads a feature only through the splits, so that the other columns can be left out.
     """
 
     axis: int = 0
     rounds_axis: int | None = None
     cost: int = 1
     pads: bool = True
+    splits_only: bool = False
 
 
 def in_blocks(
@@ -72,15 +79,20 @@ def in_blocks(
     padded = _padded(model, _FREE_LEAVES if work.rounds_axis is None or rows <= _FEW_ROWS else 0)
     device = committed_device([padded.leaves]) if on_one_device(padded.leaves) else None
     x = x if isinstance(x, Frame | Sparse) else x.reshape(rows, -1)
+    schema, cells = model.schema, _BLOCK_CELLS
+    if work.splits_only and isinstance(x, Sparse):
+        padded, schema, x = with_used_columns(padded, schema, x)
+        if jax.default_backend() == "cpu":
+            cells = min(cells, max(_SPARSE_CELLS, _CELLS_PER_LEAF * padded.leaves.size))
     if offset is not None:
         tail = offset.shape[len(batch) :]
         offset = np.broadcast_to(jax.device_get(offset), (*batch, *tail)).reshape(rows, *tail)
-    size, threads = _divide(model, padded, rows, work)
+    size, threads = _divide(model, padded, rows, work, cells)
 
     def send(first: int) -> Array:
         own = slice(first, first + size)
         share = None if offset is None else jax.device_put(with_length(offset[own], size))
-        return function(padded, _copy_to_device(bare_rows(model.schema, x[own], size)), share)
+        return function(padded, _copy_to_device(bare_rows(schema, x[own], size)), share)
 
     if batch == (size,) and work.rounds_axis is None:
         # It may read the caller's own memory, which is free to change once this returns.
@@ -136,15 +148,15 @@ def _padded(model: Model, free_leaves: int) -> Model:
     return padded
 
 
-def _divide(model: Model, padded: Model, rows: int, work: Work) -> tuple[int, int]:
+def _divide(model: Model, padded: Model, rows: int, work: Work, cells: int) -> tuple[int, int]:
     """A block's rows, which are the power of four that ends soonest; and the threads that send blocks.
 
     The CPU takes a block on each core, as all but the walk itself would use just one. An accelerator takes one at a
     time, while the other threads prepare and copy theirs.
     """
     on_cpu = jax.default_backend() == "cpu"
-    width = max(model.num_features, 0 if work.rounds_axis is None else padded.max_rounds * model.num_outputs)
-    most = max(1, _BLOCK_CELLS // width)
+    width = max(padded.num_features, 0 if work.rounds_axis is None else padded.max_rounds * model.num_outputs)
+    most = max(1, cells // width)
     used = cores.up_to(rows * model.trees.depth.size * work.cost // _WALKS_PER_CORE) if on_cpu else 1
     call = _CALL_ROWS["cpu"] + _LAYOUT_ROWS * padded.leaves.shape[2] if on_cpu else _CALL_ROWS["accelerator"]
     sizes = [4**power for power in range((most.bit_length() + 1) // 2)]

@@ -105,7 +105,7 @@ def predict(
     def of_block(model: Model, x: Any, offset: Any) -> Array:
         return where_rows_lie(_predict, model, x, ends, offset, static=(raw, False, chosen))
 
-    return in_blocks(model, of_block, x, Work(pads=treats_rows_alone(model, raw)), offset, ends)
+    return in_blocks(model, of_block, x, Work(pads=treats_rows_alone(model, raw), splits_only=True), offset, ends)
 
 
 def predict_stages(
@@ -134,7 +134,8 @@ def predict_stages(
     def of_block(model: Model, x: Any, offset: Any) -> Array:
         return where_rows_lie(_predict, model, x, None, offset, static=(raw, True, chosen), dimension=1)
 
-    return in_blocks(model, of_block, x, Work(1, 0, _ALL_ROUNDS_COST, treats_rows_alone(model, raw)), offset)
+    work = Work(1, 0, _ALL_ROUNDS_COST, treats_rows_alone(model, raw), splits_only=True)
+    return in_blocks(model, of_block, x, work, offset)
 
 
 def leaf_index(model: Model, X: Features, *, backend: BackendName = "auto") -> Array:
@@ -153,7 +154,7 @@ def leaf_index(model: Model, X: Features, *, backend: BackendName = "auto") -> A
     def of_block(model: Model, x: Any, _: None) -> Array:
         return where_rows_lie(_leaf_index, model, x, static=(chosen,))
 
-    return in_blocks(model, of_block, x, Work(0, 1, _ALL_ROUNDS_COST))
+    return in_blocks(model, of_block, x, Work(0, 1, _ALL_ROUNDS_COST, splits_only=True))
 
 
 def treats_rows_alone(model: Model, raw: bool) -> bool:
