@@ -1,6 +1,8 @@
 // Working memory that passes from call to call. Fresh pages cost more than a small tree does.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <deque>
 #include <memory>
 #include <mutex>
@@ -15,7 +17,14 @@ namespace hessboost {
 class SpareBlocks {
  public:
   struct Free {
-    void operator()(void* memory) const { ::operator delete(memory, kLine); }
+    size_t mapped;
+    void operator()(void* memory) const {
+      if (mapped > 0) {
+        munmap(memory, mapped);
+      } else {
+        ::operator delete(memory, kLine);
+      }
+    }
   };
   struct Block {
     std::unique_ptr<void, Free> memory;
@@ -31,15 +40,14 @@ class SpareBlocks {
   Block Take(size_t bytes) {
     {
       const std::lock_guard lock(guard_);
-      for (auto block = blocks_.rbegin(); block != blocks_.rend(); ++block) {
-        if (block->bytes < bytes || block->bytes / 2 > bytes) continue;
-        Block found = std::move(*block);
-        blocks_.erase(std::next(block).base());
+      if (Block found = Remove(blocks_, bytes); found.memory) {
         bytes_ -= found.bytes;
         return found;
       }
+      if (Block found = Remove(offered_, bytes); found.memory) return found;
+      if (bytes >= kLeastMapped) offered_.clear();
     }
-    return {std::unique_ptr<void, Free>(::operator new(bytes, kLine)), bytes};
+    return {Allocate(bytes), bytes};
   }
 
   void Give(Block block) noexcept {
@@ -47,20 +55,53 @@ class SpareBlocks {
     const std::lock_guard lock(guard_);
     try {
       bytes_ += blocks_.emplace_back(std::move(block)).bytes;
+      while (bytes_ > kMostBytes || blocks_.size() > kMostBlocks) {
+        Block oldest = std::move(blocks_.front());
+        blocks_.pop_front();
+        bytes_ -= oldest.bytes;
+        if (oldest.bytes >= kLeastMapped && madvise(oldest.memory.get(), oldest.bytes, MADV_FREE) == 0) {
+          offered_.push_back(std::move(oldest));
+        }
+      }
     } catch (const std::bad_alloc&) {
       return;
     }
-    for (; bytes_ > kMostBytes || blocks_.size() > kMostBlocks; blocks_.pop_front()) bytes_ -= blocks_.front().bytes;
   }
 
  private:
+  // The newest block of about this size, or an empty one.
+  static Block Remove(std::deque<Block>& blocks, size_t bytes) {
+    for (auto block = blocks.rbegin(); block != blocks.rend(); ++block) {
+      if (block->bytes < bytes || block->bytes / 2 > bytes) continue;
+      Block found = std::move(*block);
+      blocks.erase(std::next(block).base());
+      return found;
+    }
+    return {};
+  }
+
+  // Large blocks come from the system. The allocator would keep the freed ones for the thread that made them, and so
+  // hold a whole tree's histograms for each thread that has ever grown one.
+  static std::unique_ptr<void, Free> Allocate(size_t bytes) {
+    if (bytes < kLeastMapped) return {::operator new(bytes, kLine), Free{0}};
+    void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+    madvise(memory, bytes, MADV_HUGEPAGE);
+#endif
+    return {memory, Free{bytes}};
+  }
+
   static constexpr std::align_val_t kLine{64};
+  static constexpr size_t kLeastMapped = size_t{4} << 20;
   static constexpr size_t kMostBytes = size_t{256} << 20;
   static constexpr size_t kMostBlocks = 4096;
 
   std::mutex guard_;
   std::deque<Block> blocks_;
   size_t bytes_ = 0;
+  // Large blocks beyond the limit. The system takes their pages when it needs them; until then they need no faults.
+  std::deque<Block> offered_;
 };
 
 // An array of numbers that starts with any contents.
