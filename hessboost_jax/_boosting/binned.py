@@ -11,6 +11,7 @@ from jax import Array, lax
 from hessboost_jax import portable
 from hessboost_jax._data.bins import Bins
 from hessboost_jax._data.dataset import Dataset
+from hessboost_jax._data.ragged_edges import RaggedEdges, count_below, edge_at
 from hessboost_jax._grower.tree import BinnedTree
 from hessboost_jax._model import traversal
 from hessboost_jax._model.merge import Lookup, look_up, real_levels
@@ -36,7 +37,7 @@ def read_bins(data: Dataset, lookup: Lookup | None) -> Reader:
     def read(feature: Array) -> Array:
         field = take(layout.fields, feature)
         bins = read_field(take(data.words, rows, word_of(field)), field)
-        key = take(edges, feature, jnp.clip(bins - 1, 0, edges.shape[1] - 1))
+        key = edge_at(edges, feature, bins - 1)
         if layout.categorical:
             level = bins
             if lookup is not None and (table := lookup.level_of_bin) is not None:
@@ -57,7 +58,8 @@ def _round_values(model: Model, reader: Reader, number: Array) -> Array:
 
 def _add_in_cpp(model: Model, data: Dataset, lookup: Lookup | None, sums: Array, marked: Array) -> Array:
     layout, edges = data.bins.layout, data.bins.edges if lookup is None else lookup.edges
-    rows = data.words, layout.fields, edges, None if lookup is None else lookup.level_of_bin
+    table, spans = edges if isinstance(edges, RaggedEdges) else (edges, None)
+    rows = data.words, layout.fields, table, spans, None if lookup is None else lookup.level_of_bin
     return cpu.add_binned_rounds(model.trees, model.leaves, marked, sums, *rows, layout.is_categorical)
 
 
@@ -101,8 +103,7 @@ def has_levels(model: Model, levels: Array | None) -> Array:
 def walkable_rounds(model: Model, bins: Bins, lookup: Lookup | None) -> Array:
     """bool[max_rounds]: whether every split of a round sends all the values of a bin the same way."""
     trees, lookup = model.trees, lookup or look_up(bins.edges, bins.levels, model.levels)
-    place = keys.count_below(lookup.edges, trees.feature, trees.threshold)
-    edge = lookup.edges[trees.feature, jnp.minimum(place, lookup.edges.shape[1] - 1)]
+    edge = edge_at(lookup.edges, trees.feature, count_below(lookup.edges, trees.feature, trees.threshold))
     whole = (edge == trees.threshold) | (trees.threshold == keys.BEYOND)
     if trees.categories is not None:
         assert lookup.bin_of_level is not None and model.levels is not None
@@ -145,7 +146,7 @@ def split_terms(tree: BinnedTree, model: Model, bins: Bins, lookup: Lookup | Non
             moved = jnp.take_along_axis(unpack_bits(categories), lookup.bin_of_level[slot], -1)
             categories = pack_bits(moved & real_levels(model.levels)[slot])
         numeric &= ~is_categorical
-    threshold = take(edges, tree.feature, jnp.clip(last_left_bin(tree.cut) - 1, 0, edges.shape[1] - 1))
+    threshold = edge_at(edges, tree.feature, last_left_bin(tree.cut) - 1)
     return {
         "threshold": jnp.where(numeric, threshold, 0),
         "missing_left": missing_goes_left(tree.cut) == 1,

@@ -22,6 +22,7 @@ from hessboost_jax._objectives.resolved import LeafMap, LogLink, map_leaves
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._sharding.part import is_weighted, total_rows
 from pallas_kernels.runtime.dispatch import over_members
+from pallas_kernels.sparse_rows import SparseRows
 
 
 class Gradients(NamedTuple):
@@ -114,7 +115,11 @@ def fit_round(
         jnp.arange(count, dtype=jnp.int32), grad, hess
     )
     num_levels = None if data.bins.levels is None else (data.bins.levels != keys.BEYOND).sum(1, jnp.int32)
-    grown = grow(plan, BinnedRows(data.words, columns, num_levels, data.bins.edges), inputs)
+    # Sparse rows say for themselves how many bins each feature has.
+    edges = (
+        jnp.zeros((plan.layout.num_features, 0), jnp.int32) if isinstance(data.words, SparseRows) else data.bins.edges
+    )
+    grown = grow(plan, BinnedRows(data.words, columns, num_levels, edges), inputs)
 
     bounds, gain, hessian = over_members(lambda *own: _in_real_units(plan, *own))(grown, integers)
     tree = grown.tree

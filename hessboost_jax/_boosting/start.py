@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._boosting import binned, checksums
+from hessboost_jax._boosting import binned, checksums, footprint
 from hessboost_jax._boosting.data_parallel import Role, per_shard
 from hessboost_jax._boosting.modes import mode_of
 from hessboost_jax._boosting.state import UNWATCHED, Best, State, check
@@ -27,6 +27,7 @@ from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._sharding.sharded import checkable, checked_margin, into_slots, processes_of, stored, usable_with
 from hessboost_jax._typing import ArrayLike
+from pallas_kernels.sparse_rows import SparseRows
 
 MAX_ROUNDS = 1 << 24
 
@@ -69,6 +70,8 @@ def init(
         objective = starting_objective(config, stored(data))
         check_labels(objective, checkable(data))
         refuse_unsuited(config, data)
+        if stored(data) is data and not is_traced(data):
+            footprint.check_run(config, objective.head, data, sparse=isinstance(data.words, SparseRows))
         seed = hashing.seed_from_key(key)
         if model is not None:
             refuse_other_model(model, config, objective.head, max_rounds)

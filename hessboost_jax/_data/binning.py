@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._data.bins import Bins
+from hessboost_jax._data.bins import Bins, with_padded_edges
 from hessboost_jax._data.inputs import bare_rows, prepare, stays_sparse
 from hessboost_jax._data.schema import device_keys, level_numbers
 from hessboost_jax._numerics import hashing, keys
 from hessboost_jax._numerics.pytrees import is_traced
+from hessboost_jax._programs.memory import refuse_too_large
 from hessboost_jax._programs.program import is_top_level, program
 from hessboost_jax._programs.threads import in_threads, threads_for
 from pallas_kernels.runtime.metal import metal_safe
@@ -30,8 +31,22 @@ def is_marked(fingerprint: Any) -> Any:
     return fingerprint & np.uint32(1) == 0
 
 
+def rows_need(bins: Bins, rows: int) -> dict[str, tuple[int, str]]:
+    """So many packed rows, for `refuse_too_large`."""
+    packing = bins.layout.packing
+    remedy = (
+        "Binned rows take a byte for each cell: use fewer rows or features, or divide the rows between processes with "
+        "shard. On a CPU, fit keeps a SciPy matrix sparse if it stores under 3% of its cells."
+    )
+    remedy += " A feature of over 255 bins or levels takes two bytes, so lower max_bins." * bool(packing.wide)
+    return {f"{rows:,} binned rows of {bins.layout.num_features:,} features": (4 * rows * packing.words, remedy)}
+
+
 def bin_rows(bins: Bins, x: Any, rows: int) -> tuple[Array, Array]:
     """int32[rows, words] for checked features `x`, with zeros after the last of them; and the fingerprint of `x`."""
+    if is_top_level() and not isinstance(x, jax.Array):
+        refuse_too_large(rows_need(bins, rows))
+    bins = with_padded_edges(bins)
     bare = dataclasses.replace(bins, schema=bins.schema.bare)
     if isinstance(x, jax.Array):
         words, trusted = _bin_device_rows(bins, prepare(bins.schema, x), rows)
@@ -129,7 +144,7 @@ def fingerprint_of(bins: Bins, words: Array, rows: np.int32, trusted: Any) -> Ar
 
 def fingerprint_in_blocks(bins: Bins, x: Any) -> Array:
     """That of `bin_rows` for host rows, of which no more than a block is ever packed."""
-    bare, rows = dataclasses.replace(bins, schema=bins.schema.bare), np.int32(len(x))
+    bare, rows = dataclasses.replace(with_padded_edges(bins), schema=bins.schema.bare), np.int32(len(x))
     size, total = min(len(x), max(1, _BLOCK_CELLS // bins.schema.num_features)), np.uint32(0)
     for first in range(0, len(x), size):
         words = _bin_block(bare, bare_rows(bins.schema, x[first : first + size], size))

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._data import cuts, numeric_text, rare, row_arrays, wide
+from hessboost_jax._data import cuts, numeric_text, ragged_edges, rare, row_arrays, wide
 from hessboost_jax._data.frames import Frame, as_labels, title
 from hessboost_jax._data.inputs import read_features, sample_columns
 from hessboost_jax._data.layout import Layout, size_for
+from hessboost_jax._data.ragged_edges import RaggedEdges
 from hessboost_jax._data.schema import (
     TIME_KINDS,
     Schema,
@@ -144,6 +145,23 @@ def fit_bins(
         >>> hb.fit_bins([[0.5, 3], [1.5, 7]], categorical=[1])
         Bins(features=2, categorical=[1])
     """
+    return with_padded_edges(
+        choose_bins(X, max_bins, weight, categorical, seed, missing, max_levels, sample_size, rare_values)
+    )
+
+
+def choose_bins(
+    X: Features,
+    max_bins: int,
+    weight: RowValues | None,
+    categorical: Sequence[int | str] | ArrayLike | None,
+    seed: Integer,
+    missing: float | None,
+    max_levels: int,
+    sample_size: int,
+    rare_values: bool,
+) -> Bins:
+    """`fit_bins`, but with `RaggedEdges` if the host chose them."""
     x, weight = off_mesh(read_features(X)), off_mesh(weight)
     rows = row_arrays.count_rows(x)
     if is_traced(x) and jnp.issubdtype(x.dtype, jnp.integer) and not fits_float32(x.dtype):
@@ -169,6 +187,13 @@ def fit_bins(
     return host_bins(np.asarray(x) if isinstance(x, jax.Array) else x, weight, seed, schema, params)
 
 
+def with_padded_edges(bins: Bins) -> Bins:
+    """`bins` as a caller may see them."""
+    if not isinstance(edges := bins.edges, RaggedEdges):
+        return bins
+    return dataclasses.replace(bins, edges=to_device(ragged_edges.padded(edges, bins.layout.largest(False) - 1)))
+
+
 def check_limits(rows: int, max_bins: Any, max_levels: Any, sample_size: Any, rare_values: Any) -> BinningParams:
     max_bins = checks.whole("max_bins", max_bins, 2, MAX_BINS)
     size = min(rows, checks.whole("sample_size", sample_size, 1, 1 << 24))
@@ -186,7 +211,7 @@ def given_schema(x: Any, categorical: Any, missing: Any) -> Schema:
 def host_bins(
     x: Any, weight: Any, seed: Any, schema: Schema, params: BinningParams, picked: np.ndarray | None = None
 ) -> Bins:
-    """The bins of host rows. `picked` is the sample, if it has been drawn already."""
+    """The bins of host rows, with `RaggedEdges`. `picked` is the sample, if it has been drawn already."""
     bins = _build_bins(*_fit_on_host(x, weight, seed, schema, params, picked))
     if isinstance(x, Frame):
         _warn_of_types(x, schema, bins.schema)
@@ -354,7 +379,7 @@ def _choose(schema: Schema, params: BinningParams, feature: int, column: Column,
 
 def _fit_on_host(
     x: Any, weight: Any, seed: Any, schema: Schema, params: BinningParams, picked: np.ndarray | None = None
-) -> tuple[Schema, np.ndarray, np.ndarray | None]:
+) -> tuple[Schema, RaggedEdges, np.ndarray | None]:
     weight, limits = None if weight is None else np.asarray(weight), (params.max_bins, params.max_levels)
 
     def choose_unless_few(item: tuple[int, tuple[Column, np.ndarray]]) -> Any:
@@ -364,9 +389,9 @@ def _fit_on_host(
 
     picked, counts = _sample(len(x), weight, seed, params.size, np, picked)
     if isinstance(x, Sparse) and (params.rare_values or params.size == len(x)):
-        edges, settled = few_valued_edges(x, weight, int(np.count_nonzero(counts)), schema, params.max_bins)
+        known, settled = few_valued_edges(x, weight, int(np.count_nonzero(counts)), schema, params.max_bins)
     else:
-        edges, settled = np.full((x.shape[1], params.max_bins), keys.BEYOND), np.zeros(x.shape[1], bool)
+        known, settled = (np.zeros(0, int), np.zeros(0, np.int32)), np.zeros(x.shape[1], bool)
     features = np.flatnonzero(~settled).tolist()
     sample = sample_columns(Sparse(x.matrix[:, features]) if settled.any() else x, picked, counts)
     # Short columns would keep the threads waiting for Python's lock.
@@ -386,9 +411,9 @@ def _fit_on_host(
         labels={feature: each.labels for feature, each in chosen.items() if each.labels is not None},
         times={feature: each.kind for feature, each in chosen.items() if each.kind in TIME_KINDS},
     )
-    for feature, each in chosen.items():
-        if not each.categorical:
-            edges[feature] = each.keys
+    own = {feature: each.keys[each.keys != keys.BEYOND] for feature, each in chosen.items() if not each.categorical}
+    owner = np.concatenate([known[0], *(np.full(len(each), feature) for feature, each in own.items())])
+    edges = ragged_edges.from_pairs(owner, np.concatenate([known[1], *own.values()]), x.shape[1])
     return schema, edges, np.stack([chosen[each].keys for each in schema.categorical]) if schema.categorical else None
 
 
@@ -423,13 +448,13 @@ def _refuse_wide(schema: Schema, x: np.ndarray, params: BinningParams) -> None:
 
 def _build_bins(schema: Schema, edges: Any, levels: Any) -> Bins:
     """Sets aside room for each feature: as much as its bins need if they are known, else as much as they could."""
-    values = np.full(schema.num_features, edges.shape[1])
     categorical = list(schema.categorical)
     if is_traced(edges):
+        values = np.full(schema.num_features, edges.shape[1])
         values[categorical] = 0 if levels is None else levels.shape[1]
     else:
-        edges = np.asarray(edges)
-        values = (edges != keys.BEYOND).sum(1) + 1
+        edges = jax.device_get(edges)
+        values = ragged_edges.edge_counts(edges) + 1
         if levels is not None:
             levels = np.asarray(levels)
             values[categorical] = (levels != keys.BEYOND).sum(1)
@@ -443,7 +468,7 @@ def _build_bins(schema: Schema, edges: Any, levels: Any) -> Bins:
         return to_device(keys.namespace(table).pad(table[:, :width], padding, constant_values=keys.BEYOND))
 
     return Bins(
-        edges=resize(edges, layout.largest(False) - 1),
+        edges=edges if isinstance(edges, RaggedEdges) else resize(edges, layout.largest(False) - 1),  # type: ignore[arg-type]
         levels=None if levels is None else resize(levels, layout.largest(True) - 1),
         schema=schema,
         layout=layout,

@@ -4,6 +4,7 @@ import zlib
 
 import numpy as np
 
+from hessboost_jax._data import ragged_edges
 from hessboost_jax._data.bins import Bins
 from hessboost_jax._data.schema import column_keys, float_keys, host_level_numbers, narrow
 from hessboost_jax._data.sparse import Sparse
@@ -13,14 +14,14 @@ from pallas_kernels.sparse_rows import SparseRows
 
 def _bins_of(bins: Bins, starts: np.ndarray, values: np.ndarray) -> np.ndarray:
     """The bin of each value. Feature f has those from `starts[f]` up to `starts[f + 1]`."""
-    schema, edges, lengths = bins.schema, np.asarray(bins.edges), np.diff(starts)
+    schema, lengths = bins.schema, np.diff(starts)
     key = float_keys(narrow(values), schema.missing)
     for feature in schema.tables:
         own = slice(starts[feature], starts[feature + 1])
         key[own] = column_keys(schema, feature, values[own])
     # With its feature in the high half of every key, one sorted table serves all the features.
-    high, (owner, place) = np.arange(len(edges), dtype=np.int64) << 32, np.nonzero(edges != keys.BEYOND)
-    table, wanted = high[owner] + edges[owner, place], np.repeat(high, lengths)
+    high, (owner, edge) = np.arange(len(lengths), dtype=np.int64) << 32, ragged_edges.to_pairs(bins.edges)
+    table, wanted = high[owner] + edge, np.repeat(high, lengths)
     wanted += key
     found = np.searchsorted(table, wanted).astype(np.int32)
     found -= np.repeat(np.searchsorted(table, high + keys.MISSING).astype(np.int32) - 1, lengths)
@@ -33,7 +34,7 @@ def _bins_of(bins: Bins, starts: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 def bin_counts(bins: Bins) -> np.ndarray:
     """Each feature's bins, with the one for missing values."""
-    counts = np.count_nonzero(np.asarray(bins.edges) != keys.BEYOND, axis=1) + 2
+    counts = ragged_edges.edge_counts(bins.edges) + 2
     if bins.levels is not None:
         counts[list(bins.schema.categorical)] = np.count_nonzero(np.asarray(bins.levels) != keys.BEYOND, axis=1) + 1
     return counts

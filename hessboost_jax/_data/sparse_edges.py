@@ -16,8 +16,8 @@ from hessboost_jax._numerics import keys
 
 def few_valued_edges(
     x: Sparse, weight: Any, sampled: int, schema: Schema, max_bins: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """int32[features, max_bins], as from `cuts.edges` with the rare values; and bool[features], where that holds.
+) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
+    """The features and keys of the edges of `cuts.edges` with the rare values; and bool[features], where that holds.
 
     It does not for categories, for many values, or where float32 blurs any. `sampled` counts the sample's rows.
     """
@@ -46,6 +46,4 @@ def few_valued_edges(
     settled &= np.bincount(column, minlength=features) <= max_bins
 
     below = np.flatnonzero((column[:-1] == column[1:]) & settled[column[:-1]])
-    edges, place = np.full((features, max_bins), keys.BEYOND), below - np.searchsorted(column, column[below])
-    edges[column[below], place] = cuts.midpoints(key[below], key[below + 1])
-    return edges, settled
+    return (column[below], cuts.midpoints(key[below], key[below + 1])), settled

@@ -18,6 +18,7 @@ from hessboost_jax._data.bins import Bins
 from hessboost_jax._data.dataset import Dataset, Masked
 from hessboost_jax._data.layout import Layout
 from hessboost_jax._data.queries import Queries
+from hessboost_jax._data.ragged_edges import RaggedEdges
 from hessboost_jax._data.schema import Schema
 from hessboost_jax._fit.run import Run
 from hessboost_jax._formats.snapshots import Snapshot
@@ -142,7 +143,7 @@ def _with_warm_start(padded: Run, run: Run) -> Run:
     leaves = max(padded.config.leaf_limit, power_of_two(run.model.leaves.shape[2]))
     model, lookup = adopt(resized(run.model, padded.max_rounds, leaves), run.data.bins)
     bins = padded.data.bins
-    lookup = Lookup(**vars(lookup) | {"edges": _grow(lookup.edges, len(bins.edges), keys.BEYOND)})
+    lookup = Lookup(**vars(lookup) | {"edges": _pad_edges(lookup.edges, bins.layout)})
     return dataclasses.replace(
         padded,
         model=model.replace(schema=bins.schema, head=resolve_objective(run.config, run.data).head),
@@ -164,8 +165,16 @@ def _grow(array: Any, length: int, fill: Any = 0) -> Any:
 def _pad_bins(bins: Bins, features: int) -> Bins:
     sizes, coded = bins.layout.sizes + (WINDOW,) * (features - bins.layout.num_features), bins.layout.categorical
     layout = Layout(sizes, coded)
-    edges = _grow(with_length(bins.edges, layout.largest(False) - 1, 1, keys.BEYOND), features, keys.BEYOND)
-    return Bins(edges=edges, levels=bins.levels, schema=Schema(features, coded), layout=layout)
+    return Bins(edges=_pad_edges(bins.edges, layout), levels=bins.levels, schema=Schema(features, coded), layout=layout)
+
+
+def _pad_edges(edges: Any, layout: Layout) -> Any:
+    """A new feature has none. If they are ragged, it shares the last feature's `BEYOND`."""
+    if not isinstance(edges, RaggedEdges):
+        return _grow(with_length(edges, layout.largest(False) - 1, 1, keys.BEYOND), layout.num_features, keys.BEYOND)
+    size = edges.table.shape[1]
+    table = jax.device_put(with_length(edges.table, bucket(size), 1, keys.BEYOND))
+    return RaggedEdges(table, _grow(edges.spans, layout.num_features, size - 1))
 
 
 def _pad_data(data: Dataset, bins: Bins, rows: int | None) -> Dataset:

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from hessboost_jax._boosting import schedules
+from hessboost_jax._boosting import footprint, schedules
 from hessboost_jax._boosting.early_stopping import check_min_delta, check_patience
 from hessboost_jax._boosting.modes import mode_of
 from hessboost_jax._boosting.start import MAX_ROUNDS, refuse_other_model, refuse_unsuited
 from hessboost_jax._boosting.status import refuse_conflicts
 from hessboost_jax._boosting.validation import Start, check_valid
 from hessboost_jax._data import row_arrays
-from hessboost_jax._data.bins import SAMPLE_SIZE, fit_bins
+from hessboost_jax._data.bins import MAX_BINS, SAMPLE_SIZE, choose_bins, with_padded_edges
 from hessboost_jax._data.dataset import Dataset, unbinned, with_binned_rows
 from hessboost_jax._data.inputs import read_features, small_to_host
 from hessboost_jax._fit import diagnostics, host_metrics, padding, resume, sparse_runs
@@ -102,8 +102,7 @@ def prepare(
 
     x = small_to_host(read_features(X, None if model is None else model.schema), HOST_CELLS)
     sampling = resume.sampling_settings(checkpoint, row_arrays.count_rows(x), sample_size)
-    binning: dict[str, Any] = {"max_bins": max_bins, "sample_size": sample_size, "rare_values": bool(sampling)}
-    bins = fit_bins(x, weight=weight, categorical=categorical, seed=seed, missing=missing, **binning)
+    bins = choose_bins(x, max_bins, weight, categorical, seed, missing, MAX_BINS, sample_size, bool(sampling))
     checked, data = unbinned(bins, x, y, weight=weight, group=group, offset=offset)
     if config.objective in _ONE_LABEL:
         data = _with_flat_labels(data)
@@ -116,7 +115,11 @@ def prepare(
     check_offset(objective.head, data)
     start = None if base_score is None else starting_margin(base_score, objective.head)
     given = valid_sets(valid, bins, model)
+    stays_sparse = sparse_runs.stays_sparse(config, checked, data, given.values())
     sets = {name: rows for name, (_, rows) in given.items()}
+    # A set that the caller has binned is compared with the run by its edges.
+    if not stays_sparse or any(features is None for features, _ in given.values()):
+        data, sets = _with_padded_edges(data, sets)
     if getattr(data.y, "ndim", None) == 1:
         sets = {name: _with_flat_labels(rows) for name, rows in sets.items()}
     if not members:
@@ -129,8 +132,8 @@ def prepare(
     diagnostics.warn_if_loss_stalls(
         config, members or [hyper], data, num_rounds, schedule, margin=margin, first_round=first_round
     )
-    if sparse_runs.stays_sparse(config, checked, data, given.values()):
-        sparse_runs.check_room(config, data.bins)
+    footprint.check_run(config, objective.head, data, sets.values(), stays_sparse)
+    if stays_sparse:
         saved = checkpoint is not None
         data = sparse_runs.with_sparse_rows(data, checked, saved)
         sets = {name: sparse_runs.with_sparse_rows(rows, given[name][0], saved) for name, rows in sets.items()}
@@ -159,6 +162,16 @@ def prepare(
     if meanwhile is not None:
         meanwhile(run)
     return _binned(run, checked, {name: features for name, (features, _) in given.items() if features is not None})
+
+
+def _with_padded_edges(data: Dataset, sets: Mapping[str, Dataset]) -> tuple[Dataset, dict[str, Dataset]]:
+    """The sets that had the bins of `data` still share them."""
+    bins = with_padded_edges(data.bins)
+
+    def swap(rows: Dataset) -> Dataset:
+        return dataclasses.replace(rows, bins=bins) if rows.bins is data.bins else rows
+
+    return swap(data), {name: swap(rows) for name, rows in sets.items()}
 
 
 def _binned(run: Run, x: Any, valid: Mapping[str, Any]) -> Run:

@@ -7,11 +7,9 @@ from typing import Any
 import jax
 
 from hessboost_jax._data.binning import fingerprint_in_blocks
-from hessboost_jax._data.bins import Bins
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._data.sparse import Sparse
-from hessboost_jax._data.sparse_binning import bin_counts, bin_sparse, hash_entries
-from hessboost_jax._grower.grower import check_histograms
+from hessboost_jax._data.sparse_binning import bin_sparse, hash_entries
 from hessboost_jax._programs.program import is_top_level
 from hessboost_jax._settings.config import Config
 from pallas_kernels import native
@@ -30,11 +28,6 @@ def stays_sparse(config: Config, x: Any, data: Dataset, valid: Iterable[tuple[An
             return False
     on_cpu = jax.default_backend() == "cpu" and is_top_level() and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
     return on_cpu and config.backend in ("auto", "cpu") and jax.__version_info__ >= (0, 10) and native.is_available()
-
-
-def check_room(config: Config, bins: Bins) -> None:
-    """Sparse histograms have a pair of cells for each bin in use, which the grower cannot count while it is traced."""
-    check_histograms(2 * int(bin_counts(bins).sum()) * config.leaf_limit)
 
 
 def with_sparse_rows(data: Dataset, x: Any, saved: bool) -> Dataset:

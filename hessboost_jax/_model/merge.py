@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._data.bins import Bins
+from hessboost_jax._data.bins import Bins, with_padded_edges
 from hessboost_jax._data.schema import Schema, level_numbers
 from hessboost_jax._model.key_space import Keys, unite_keys
 from hessboost_jax._model.model import Model, check_single
@@ -49,7 +49,7 @@ def adopt(model: Model, bins: Bins) -> tuple[Model, Lookup]:
     if model.schema.names is None and bins.schema.names is not None:
         model = model.replace(schema=dataclasses.replace(model.schema, names=bins.schema.names))
     if model.schema != dataclasses.replace(bins.schema, names=model.schema.names, rules=model.schema.rules):
-        model, edges, levels = _unite_tables(model, bins)
+        model, edges, levels = _unite_tables(model, with_padded_edges(bins))
     if model.levels is None or levels is None:
         return model, look_up(edges, None, None)
     united = _unite_levels(model.levels, levels)

@@ -8,7 +8,15 @@ import jax
 import numpy as np
 
 from hessboost_jax._data import cuts, rare, row_arrays
-from hessboost_jax._data.bins import Bins, check_limits, fit_bins, given_schema, host_bins, sample_priority
+from hessboost_jax._data.bins import (
+    Bins,
+    check_limits,
+    fit_bins,
+    given_schema,
+    host_bins,
+    sample_priority,
+    with_padded_edges,
+)
 from hessboost_jax._data.frames import Frame, title
 from hessboost_jax._data.inputs import read_features, sample_columns
 from hessboost_jax._data.series import KINDS, Column
@@ -90,7 +98,7 @@ def fit_joint_bins(
         for _, found, _ in rare.find_rare(x, weight, seen, schema.missing, ids):
             offered[found] = True
     joint, joint_weight, order = unite(parts + exchange(np.flatnonzero(offered)))
-    return host_bins(joint, joint_weight, seed, schema, limits, np.flatnonzero(order < size))
+    return with_padded_edges(host_bins(joint, joint_weight, seed, schema, limits, np.flatnonzero(order < size)))
 
 
 def _form(x: Any) -> dict[str, Any]:

@@ -48,16 +48,19 @@ def add_binned_rounds(
     words: Array,
     fields: np.ndarray,
     edges: Array,
+    spans: Array | None,
     levels: Array | None,
     is_categorical: np.ndarray,
 ) -> Array:
     """`sums` plus the `marked` rounds, in order, for packed or sparse rows.
 
     Bin b of a numeric feature stands for key `edges[feature, b - 1]`. That of the c-th categorical feature stands for
-    level `levels[c, b]`, or for level b if there are no `levels`. Bin 0 is missing.
+    level `levels[c, b]`, or for level b if there are no `levels`. Bin 0 is missing. With `spans`, `edges` has one row,
+    in which a feature's keys lie from `spans[feature, 0]` to `spans[feature, 1]`.
     """
     table = np.stack([fields, np.cumsum(is_categorical) - 1], 1).astype(np.int32)
-    rows = *sparse_rows.as_arguments(words), table, edges, native.or_empty(levels, 0)
+    features = table if spans is None else jnp.concatenate([table, spans], 1)
+    rows = *sparse_rows.as_arguments(words), features, edges, native.or_empty(levels, 0)
     return _add("add_binned_rounds", trees, is_categorical, values, marked, sums, *rows)
 
 

@@ -73,21 +73,25 @@ void AddRounds(Team& team, HESSBOOST_TREES, Floats<4> values, Flags<1> marked, F
   AddMarked(team, trees, depth, values, marked, Size(keys, 0), KeyReader(trees, keys), *result);
 }
 
-// A bin stands for its highest key, or for its level. `table` has each feature's field and its place in `levels`.
+// A bin stands for its highest key, or for its level. `table` has each feature's field and its place in `levels`;
+// and, if the edges are ragged, the places of its first and its last in the one row of `edges`.
 void AddBinnedRounds(Team& team, HESSBOOST_TREES, Floats<4> values, Flags<1> marked, Floats<2> sums, Ints<2> words,
                      HESSBOOST_SPARSE_ROWS, Ints<2> table, Ints<2> edges, Ints<2> levels, Out<Floats<2>> result) {
   const Trees trees = ReadTrees(feature, threshold, missing_left, left, right, categories, depth, is_categorical);
   const Rows rows = ReadRows(words);
   const SparseRows sparse = ReadSparseRows(rows.count, trees.features, row_starts, cells, by_feature, entries);
-  CheckShape("features", table, {trees.features, 2});
-  CheckShape("edges", edges, {trees.features, std::max<Index>(Size(edges, 1), 1)});
+  const bool ragged = Size(table, 1) == 4;
+  CheckShape("features", table, {trees.features, ragged ? 4 : 2});
+  CheckShape("edges", edges, {ragged ? 1 : trees.features, std::max<Index>(Size(edges, 1), 1)});
   StartFrom("the result", sums, result);
   const auto read = [&](Index number, Range own, int32_t* keys) {
     const int32_t field = At(table, number)[0], place = At(table, number)[1];
     const bool coded = trees.is_categorical[number], as_it_is = coded && levels.element_count() == 0;
     Check(!coded || as_it_is || (place >= 0 && place < Size(levels, 0)), "a categorical feature has no levels");
-    const int32_t* known = coded && !as_it_is ? At(levels, place) : At(edges, number);
-    const Index last = (coded ? Size(levels, 1) : Size(edges, 1)) - 1, skipped = coded ? 0 : 1;
+    const Index begin = ragged ? At(table, number)[2] : 0, end = ragged ? At(table, number)[3] : Size(edges, 1) - 1;
+    Check(0 <= begin && begin <= end && end < Size(edges, 1), "a feature's edges must lie within the table");
+    const int32_t* known = coded && !as_it_is ? At(levels, place) : At(edges, ragged ? 0 : number) + begin;
+    const Index last = coded ? Size(levels, 1) - 1 : end - begin, skipped = coded ? 0 : 1;
     const auto key = [=](int32_t bin) {
       if (bin == 0) return kMissingKey;
       return as_it_is ? bin : known[std::min(bin - skipped, last)];

@@ -1,5 +1,8 @@
 """Runs that keep their matrices sparse, against the same tables as dense arrays."""
 
+import tracemalloc
+
+import jax
 import numpy as np
 import pytest
 import runs
@@ -80,6 +83,11 @@ def test_warm_starts_folds_and_a_toy_table():
         x,
         other[:99],
     )
+    # Without the wide column the two share their keys, so the edges are searched as they are.
+    narrow = np.delete(x, 4, 1)
+    for rows in (narrow, np.delete(other, 4, 1)):
+        model = hb.fit(rows, y, hyper=HYPER, num_rounds=2)
+        both(lambda x, model=model: hb.fit(x, y, hb.Config(boosting="dart"), HYPER, num_rounds=3, model=model), narrow)
     both(lambda x: hb.cross_validate(x, y, hb.Config(), HYPER, num_rounds=4, folds=3).predictions, x)
     both(lambda x: hb.fit(x, y[:500], hyper=HYPER, num_rounds=3), x[:500])
 
@@ -94,6 +102,48 @@ def test_a_checkpoint_passes_between_the_two_forms(tmp_path, monkeypatch):
     x[5, 0] = 0
     with pytest.raises(ValueError, match="X differs"):
         hb.fit(sparse.csr_array(x), y, hyper=HYPER, num_rounds=9, checkpoint=tmp_path)
+
+
+def test_a_run_holds_nothing_of_the_size_of_columns_times_bins():
+    rng, features = np.random.default_rng(0), 40_000
+    x = sparse.csr_array(
+        (rng.normal(size=6000), rng.integers(features, size=(2, 6000)) // [[40], [1]]), (1000, features)
+    )
+    tracemalloc.start()
+    run = prepare(x, np.arange(1000), None, None, valid=(x[:50], np.arange(50)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    held = sum(array.nbytes for array in jax.tree.leaves((run.data, run.valid)))
+    # Padded edges alone would take 1,020 bytes for each column.
+    assert peak < 400 * features and held < 100 * features
+
+
+def test_only_the_columns_that_a_model_uses_are_made_dense(monkeypatch):
+    (x, y), held = table(), table(700, 1)[0]
+    model, widths = hb.fit(x, y, hyper=HYPER, num_rounds=2, categorical=[3]), []
+    assert model.schema.tables and {3, 4} <= set(np.ravel(model.trees.feature).tolist())
+    toarray = sparse.csr_array.toarray
+    monkeypatch.setattr(sparse.csr_array, "toarray", lambda self: widths.append(self.shape[1]) or toarray(self))
+    for function in (hb.predict, hb.leaf_index):
+        both(lambda x, function=function: function(model, x), held)
+    assert max(widths) < 100
+
+
+@pytest.mark.slow
+def test_an_imported_model_reads_its_columns_of_a_sparse_matrix_by_its_own_rules():
+    lightgbm, (x, y) = pytest.importorskip("lightgbm"), table()
+    params = {"num_leaves": 8, "zero_as_missing": True, "num_threads": 1, "verbose": -1}
+    booster = lightgbm.train(params, lightgbm.Dataset(x[:, ::-1], y, categorical_feature=[296]), 5)
+    model, held = hb.from_lightgbm(booster), table(700, 1)[0][:, ::-1]
+    # LightGBM adds in float64.
+    np.testing.assert_allclose(both(lambda x: hb.predict_stages(model, x), held)[-1], booster.predict(held), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_dense_and_binned_validation_sets_beside_a_sparse_run():
+    (x, y), (held, held_y) = table(), table(700, 1)
+    for valid in ((held, held_y), hb.dataset(hb.fit_bins(x), held, held_y)):
+        both(lambda x, valid=valid: hb.fit(x, y, hyper=HYPER, num_rounds=3, valid=valid, return_history=True), x)
 
 
 def test_histograms_that_would_not_fit_are_refused():
