@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.options import OURS
 
-_NAMES = {"xgboost": "XGBoost", "falcata": "Falcata, faster mode", "lightgbm": "LightGBM"}
+_NAMES = {"xgboost": "XGBoost", "bonsai": "bonsai", "falcata": "Falcata, faster mode", "lightgbm": "LightGBM"}
 
 
 def main() -> None:

@@ -1,51 +1,95 @@
-"""The host memory that training on a large sparse matrix takes: python -m benchmarks.sparse_memory
-
-On the CPU the device's memory is the host's, so the peak includes the binned rows, which take one byte a cell.
-"""
+"""Peak memory and time on sparse text on the CPU, beside LightGBM. Each library and width has a fresh process."""
 
 import argparse
+import importlib
+import multiprocessing
+import os
 import resource
+import statistics
 import sys
+import tempfile
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
 
-import jax
 import numpy as np
 import scipy.sparse
 
-import hessboost_jax as hb
+from benchmarks.options import OURS, at_least, installed
+from benchmarks.reporting import Failures, print_header, print_row
+
+_LEAVES = 31
+_PREDICTIONS = 5
 
 
-def peak_gigabytes() -> float:
+def _peak_gigabytes() -> float:
     """The most resident memory that this process has had."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
-def problem(rows: int, features: int, density: float) -> tuple[scipy.sparse.csr_array, np.ndarray]:
-    """A float64 matrix with one value in each of a row's equal runs of columns, and labels from a few columns."""
-    rng, stored = np.random.default_rng(0), max(1, round(features * density))
-    run = features // stored
-    columns = rng.integers(0, run, (rows, stored), np.int32) + run * np.arange(stored, dtype=np.int32)
-    starts = stored * np.arange(rows + 1, dtype=np.int32)
-    x = scipy.sparse.csr_array((rng.normal(size=rows * stored), columns.ravel(), starts), (rows, features))
-    return x, x @ (np.arange(features) < 5) + rng.normal(size=rows) / 100
+def _write_table(folder: Path, rows: int, columns: int) -> None:
+    from benchmarks import tables
+
+    x, y = tables.synthetic("text", rows, columns)
+    scipy.sparse.save_npz(folder / "x.npz", x, compressed=False)
+    np.save(folder / "y.npy", y)
+
+
+def _fit(library: str, x: Any, y: np.ndarray, rounds: int) -> Callable[[Any], np.ndarray]:
+    module: Any = importlib.import_module(library)
+    if library == OURS:
+        model = module.fit(
+            x, y, module.Config(objective="binary", max_leaves=_LEAVES), num_rounds=rounds, progress=False
+        )
+        return lambda rows: np.asarray(module.predict(model, rows))
+    params = {"objective": "binary", "num_leaves": _LEAVES, "lambda_l2": 1, "verbose": -1}
+    return module.train(params, module.Dataset(x, y, params=params), rounds).predict
+
+
+def _measure(library: str, folder: Path, rounds: int) -> list[str]:
+    x, y = scipy.sparse.load_npz(folder / "x.npz"), np.load(folder / "y.npy")
+    importlib.import_module(library)
+    before, began = _peak_gigabytes(), time.perf_counter()
+    predict = _fit(library, x, y, rounds)
+    fit_s, after, seconds = time.perf_counter() - began, _peak_gigabytes(), []
+    for _ in range(_PREDICTIONS):
+        began = time.perf_counter()
+        predict(x)
+        seconds.append(time.perf_counter() - began)
+    return [
+        f"{x.nnz:,}",
+        *(f"{peak:.2f}" for peak in (before, after, _peak_gigabytes())),
+        f"{fit_s:.1f}",
+        f"{statistics.median(seconds):.3f}",
+    ]
+
+
+def _apart(function: Callable[..., Any], *args: Any) -> Any:
+    """A child's peak starts from its parent's, so this process does none of the work."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *args).result()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--features", type=int, default=1000)
-    parser.add_argument("--density", type=float, default=0.01)
-    parser.add_argument("--rounds", type=int, default=2)
-    options = parser.parse_args()
-
-    x, y = problem(options.rows, options.features, options.density)
-    print(f"{x.shape[0]:,} x {x.shape[1]:,} with {x.nnz:,} values, on {jax.devices()[0].device_kind}")
-    print(f"before fit:    peak {peak_gigabytes():.2f} GB", flush=True)
-    began = time.perf_counter()
-    model = hb.fit(x, y, hyper=hb.Hyper(learning_rate=0.5), num_rounds=options.rounds)
-    print(f"after fit:     peak {peak_gigabytes():.2f} GB, {time.perf_counter() - began:.0f} s", flush=True)
-    error = np.std(np.asarray(hb.predict(model, x)) - y)
-    print(f"after predict: peak {peak_gigabytes():.2f} GB, RMSE {error:.3f} against {np.std(y):.3f} for the mean")
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.sparse_memory", description=__doc__)
+    parser.add_argument("--rows", type=at_least(1), default=20_000, help="documents of 150 words")
+    parser.add_argument("--columns", type=at_least(1), nargs="+", default=[50_000, 500_000])
+    parser.add_argument("--rounds", type=at_least(1), default=100)
+    parser.add_argument("--libraries", nargs="+", choices=(OURS, "lightgbm"), default=[OURS, *installed(["lightgbm"])])
+    args, failures = parser.parse_args(), Failures()
+    # With no programs kept, our peak and our time include compiling.
+    os.environ |= {"JAX_PLATFORMS": "cpu", "HESSBOOST_JAX_CACHE": "off"}
+    peaks = "peak GB before fit", "after fit", "after predict"
+    print_header(["columns", "library", "stored values", *peaks, "fit, s", "predict all rows, s"])
+    for columns in args.columns:
+        with tempfile.TemporaryDirectory() as folder:
+            _apart(_write_table, Path(folder), args.rows, columns)
+            for library in args.libraries:
+                with failures.caught(f"{columns} columns, {library}"):
+                    print_row([f"{columns:,}", library, *_apart(_measure, library, Path(folder), args.rounds)])
+    failures.exit_if_any()
 
 
 if __name__ == "__main__":

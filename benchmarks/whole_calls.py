@@ -13,11 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
-import scipy.sparse
-from sklearn.feature_extraction.text import TfidfTransformer
 
-from benchmarks import metrics
+from benchmarks import metrics, tables
 from benchmarks.options import OURS, at_least, installed
 from benchmarks.reporting import Failures, cell, print_header, print_row
 
@@ -52,46 +49,10 @@ WORKLOADS = {
 }
 
 
-def _dense(rng: np.random.Generator, rows: int, columns: int) -> tuple[Any, Any]:
-    x = rng.standard_normal((rows, columns), np.float32)
-    return x, sum(np.sin(x[:, column]) * x[:, (column + 5) % 28] for column in range(0, 28, 3))
-
-
-def _onehot(rng: np.random.Generator, rows: int, columns: int) -> tuple[Any, Any]:
-    """Variables of 200 skewed levels."""
-    firsts = np.arange(0, columns, 200)
-    ones = (firsts + np.minimum(rng.zipf(1.3, (rows, len(firsts))), 200) - 1).ravel()
-    starts = np.arange(0, len(ones) + 1, len(firsts))
-    x = scipy.sparse.csr_matrix((np.ones(len(ones), np.float32), ones, starts), (rows, columns))
-    return x, x @ rng.standard_normal(columns) / 3
-
-
-def _text(rng: np.random.Generator, rows: int, columns: int) -> tuple[Any, Any]:
-    """TF-IDF of documents of 150 words, which follow Zipf's law."""
-    frequency = 1 / np.arange(1, columns + 1)
-    words = rng.choice(columns, rows * 150, p=frequency / frequency.sum())
-    counts = scipy.sparse.csr_matrix((np.ones(len(words), np.float32), (np.arange(len(words)) // 150, words)))
-    counts.resize(rows, columns)
-    x = TfidfTransformer().fit_transform(counts)
-    return x, 3 * x @ rng.standard_normal(columns)
-
-
-def _many_levels(rng: np.random.Generator, rows: int, columns: int) -> tuple[Any, Any]:
-    """A frame, half of whose columns are categories of 100 to 200 levels."""
-    codes = [rng.integers(levels, size=rows) for levels in np.linspace(100, 200, columns // 2, dtype=int)]
-    numbers = rng.standard_normal((columns - len(codes), rows))
-    frame = pd.DataFrame({f"x{place}": each for place, each in enumerate([*map(pd.Categorical, codes), *numbers])})
-    return frame, np.sin(numbers).sum(0) + sum(rng.standard_normal(200)[each] for each in codes) / 2
-
-
 def _rows(name: str, folder: Path) -> tuple[Any, np.ndarray]:
-    shape, rng = WORKLOADS[name].shape, np.random.default_rng(0)
-    if shape is None:
-        frame = pd.read_parquet(folder / f"{name}.parquet").sample(frac=1, random_state=0)
-        return frame, frame.pop("target").to_numpy(np.float32)
-    x, margin = {"onehot": _onehot, "text": _text, "many-levels": _many_levels}.get(name, _dense)(rng, *shape)
-    middle = 0 if isinstance(x, np.ndarray) else np.median(margin)
-    return x, np.float32(margin + rng.standard_normal(shape[0], margin.dtype) > middle)
+    if (shape := WORKLOADS[name].shape) is None:
+        return tables.real(name, folder)
+    return tables.synthetic(name if name in ("onehot", "text", "many-levels") else "dense", *shape)
 
 
 def _learner(library: str, device: str, workload: Workload, classes: int) -> Callable[[Any, np.ndarray], Predictor]:

@@ -22,7 +22,7 @@ _NOTES = """
 - ms/tree: per round for multiclass. Median of {repeats}; peers train the members of a sweep once each, in turn.
 - Compile (ours): trace, lower and compile. Set-up (peers): making the booster, and its first round; a peer's time per
   tree is that of its other rounds. Neither is in the total.
-- Binning: a second call, from features already on the device. Our first call compiles.
+- Binning: a second call, from features already on the device, or from a table on the host. Our first call compiles.
 - Peak, ours: arguments + outputs + temporaries of the compiled training program. Peers on a GPU: the sampled rise in
   used memory while they bin and train a few untimed rounds, which counts their code too.
   Both leave out the float features."""
@@ -55,6 +55,7 @@ def _arguments() -> argparse.Namespace:
     add("--workloads", nargs="+", choices=WORKLOADS, default=DEFAULT_WORKLOADS, help="default: the first five")
     add("--libraries", nargs="+", choices=(OURS, *peers.PEERS), help="default: all installed; on a GPU, no lightgbm")
     add("--variants", nargs="+", choices=ours.VARIANTS, default=(), help="further settings of ours to run")
+    add("--data", type=Path, metavar="FOLDER", help="the real sets, as for benchmarks.accuracy")
     add("--scale", type=float, default=1.0, help="a factor on the training and held-out rows")
     add("--rounds", type=at_least(2), default=100)
     add("--repeats", type=at_least(1), default=3, help="timed runs, of which the median counts")
@@ -62,6 +63,8 @@ def _arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if not 0 < args.scale < float("inf"):
         parser.error(f"--scale must be a positive number; got {args.scale}")
+    if not args.data and (real := [name for name in args.workloads if WORKLOADS[name].rows is None]):
+        parser.error(f"{', '.join(real)} need --data")
     if args.libraries is None:
         args.libraries = [OURS, *installed(name for name in peers.PEERS if name != "lightgbm" or not on_gpu())]
     if args.variants and OURS not in args.libraries:
@@ -75,7 +78,7 @@ def _device() -> str:
 
 def _versions(libraries: list[str]) -> dict[str, str]:
     """A library that is imported from a checkout, or is absent, has no version."""
-    names = ("jax", *libraries, *(f"{name}-cpu" for name in libraries))
+    names = ("jax", *libraries, *(f"{name}-cpu" for name in libraries), *["bonsai-gbt"] * ("bonsai" in libraries))
     return {name: found.version for name in names for found in importlib.metadata.distributions(name=name)}
 
 

@@ -18,7 +18,7 @@ class Measurement:
     """One library on one workload.
 
     Attributes:
-        train_s: All rounds of all learning rates, without `setup_s`.
+        train_s: All rounds of all members, without `setup_s`.
         setup_s: Our trace, lowering and compile; a peer's making of its boosters, with their first round.
         binning_s: A second call, from features that are already where the library trains.
         first_binning_s: Our first call, which compiles.

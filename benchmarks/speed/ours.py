@@ -44,9 +44,9 @@ def measure(variant: str | None, problem: Problem, rounds: int, repeats: int) ->
     def train(state: Any, data: hb.Dataset, hyper: hb.Hyper) -> Any:
         return hb.train(state, data, hyper, rounds)[0]
 
-    hyper = hb.Hyper(learning_rate=workload.learning_rates[0], min_child_weight=1, min_child_samples=1)
+    hyper = hb.Hyper(**workload.members[0])
     if workload.is_sweep:
-        hyper = hb.grid(hyper, learning_rate=list(workload.learning_rates))
+        hyper = hb.grid(hyper, **workload.grid)
     program = jax.jit(jax.vmap(train, in_axes=(None, None, 0)) if workload.is_sweep else train)
     compiled, compile_s = timed(lambda: program.lower(start, data, hyper).compile())
 
@@ -56,7 +56,7 @@ def measure(variant: str | None, problem: Problem, rounds: int, repeats: int) ->
         seconds.append(elapsed)
     members = [state]
     if workload.is_sweep:
-        members = [jax.tree.map(operator.itemgetter(index), state) for index in range(len(workload.learning_rates))]
+        members = [jax.tree.map(operator.itemgetter(index), state) for index in range(len(workload.members))]
     for member in members:
         hb.check(member)
     return Measurement(

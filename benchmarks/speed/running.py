@@ -10,7 +10,7 @@ from benchmarks.options import OURS
 from benchmarks.reporting import Failures, cell, print_row
 from benchmarks.speed import ours, peers
 from benchmarks.speed.measuring import Measurement
-from benchmarks.speed.workloads import WORKLOADS, Problem, Workload, generate
+from benchmarks.speed.workloads import WORKLOADS, Problem, generate
 
 COLUMNS = (
     "workload",
@@ -26,24 +26,24 @@ COLUMNS = (
 
 
 def _entrants(
-    workload: Workload, args: argparse.Namespace
+    problem: Problem, args: argparse.Namespace
 ) -> Iterator[tuple[str, Callable[[Problem, int, int], Measurement]]]:
     """Ours comes first, so that each later row can be printed with its ratio."""
     if OURS in args.libraries:
         yield OURS, functools.partial(ours.measure, None)
     for variant in args.variants:
-        if ours.suits(variant, workload):
+        if ours.suits(variant, problem.workload):
             yield f"{OURS} {variant}", functools.partial(ours.measure, variant)
     for library in args.libraries:
-        for mode in peers.modes(library) if library != OURS else ():
+        for mode in peers.modes(library, problem) if library != OURS else ():
             yield f"{library} {mode}" if mode else library, functools.partial(peers.measure, library, mode)
 
 
 def run_workload(name: str, args: argparse.Namespace) -> tuple[list[dict[str, Any]], Failures]:
     """Prints each result as it comes, and returns them all."""
     workload, our_seconds, results, failures = WORKLOADS[name], None, [], Failures()
-    problem = generate(workload, args.scale)
-    for library, measure in _entrants(workload, args):
+    problem = generate(workload, args.scale, args.data)
+    for library, measure in _entrants(problem, args):
         with failures.caught(f"{library} on {name}"):
             measured = measure(problem, args.rounds, args.repeats)
             if library == OURS:
@@ -51,8 +51,8 @@ def run_workload(name: str, args: argparse.Namespace) -> tuple[list[dict[str, An
             result = {
                 "workload": name,
                 "library": library,
-                "rows": len(problem.train.x),
-                "ms_per_tree": 1e3 * measured.train_s / (args.rounds * len(workload.learning_rates)),
+                "rows": len(problem.train.y),
+                "ms_per_tree": 1e3 * measured.train_s / (args.rounds * len(workload.members)),
                 "ratio": None if our_seconds is None else measured.train_s / our_seconds,
                 "metric": workload.metric,
                 **dataclasses.asdict(measured),
