@@ -64,7 +64,7 @@ def choose(
     arrays, inputs = jax.tree.flatten(args)
     # A process with an accelerator keeps the programs that it would have without the cpu backend.
     for_cpu = for_cpu if jax.default_backend() == "cpu" else None
-    has_choice = for_cpu or (for_cuda and jax.default_backend() == "gpu")
+    has_choice = for_cpu or (for_cuda and jax.default_backend() in ("gpu", "cuda"))
     if not (wanted and has_choice and jax.__version_info__ >= (0, 10)):
         return plain(*args)
     if not all(map(_is_ordinary, arrays)) or jax.sharding.get_abstract_mesh().explicit_axes:
