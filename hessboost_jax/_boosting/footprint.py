@@ -27,13 +27,14 @@ def check_run(
         valid: Its validation sets.
         sparse: Whether the rows stay sparse, and so take about as much as the matrix that the host already holds.
     """
-    outputs, precision = head.outputs if config.vector_leaves else 1, Precision(config.precision, data.num_rows)
+    outputs = head.outputs if config.vector_leaves else 1
+    precision = Precision(config.precision, data.num_rows, counts=config.count_rows)
     if jax.default_backend() == "cpu" and config.backend in ("auto", "cpu"):
         # The C++ has a pair of cells for each bin in use, and a histogram only for each leaf that it has made.
         cells = 2 * int(bin_counts(data.bins).sum())
         if sparse:  # The grower cannot count these while it is traced.
             check_histograms(cells * config.leaf_limit)
-        cells *= min(config.leaf_limit, data.num_rows) * outputs * (len(precision.widths) + 1)
+        cells *= min(config.leaf_limit, data.num_rows) * outputs * precision.limbs
     else:
         cells = Plan(config, data.bins.layout, precision, outputs).histogram_cells
     remedy = "Lower max_leaves, max_depth or max_bins, or use fewer features."
