@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from hessboost_jax._boosting import binned
@@ -14,7 +13,7 @@ from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._grower.grower import GrownTree, TreeInputs, grow
 from hessboost_jax._grower.leaf_values import Renewal, leaf_values
 from hessboost_jax._grower.plan import BinnedRows, Plan, tree_params
-from hessboost_jax._grower.quantise import Precision, Quantised, quantise
+from hessboost_jax._grower.quantise import Precision, Quantised, quantise, with_counts
 from hessboost_jax._model.model import Trees
 from hessboost_jax._numerics import collectives, floats, hashing, keys
 from hessboost_jax._numerics.hashing import Stream
@@ -83,10 +82,7 @@ def _tree_inputs(
         # The integers sum to under 2**31, and two more bits cover a unit's factor.
         powers = jnp.broadcast_to(jnp.stack([unit.power for unit in units]) + 2, powers.shape)
     params = tree_params(plan, hyper, integers, count, hashing.draw(round_seed(state, Stream.TREE_COLUMNS), tree))
-    values = integers.values
-    if plan.precision.counts:
-        # Rows that are not active are never added.
-        values = jnp.concatenate([values, jnp.broadcast_to(np.int32([0, 1]), (plan.outputs, *values.shape[1:]))])
+    values = with_counts(integers.values, plan.precision)
     return TreeInputs(values, active & integers.finite, grad, hess, powers, params), integers
 
 

@@ -195,8 +195,7 @@ class Unsupported(NamedTuple):
 
 _UNSUPPORTED = (
     Unsupported(
-        "linear_tree linear_trees xgboost_dart_mode one_drop reg_sqrt pred_early_stop "
-        "lambdarank_unbiased",
+        "linear_tree linear_trees xgboost_dart_mode one_drop reg_sqrt pred_early_stop lambdarank_unbiased",
         flag,
         (False,),
     ),

@@ -212,3 +212,11 @@ def quantise(
     finite = jnp.maximum(grad_top, hess_top).max() < 128
     powers = jnp.stack([grad_powers, hess_powers], -1)
     return Quantised(jnp.stack([g, h], -1), grad_unit, hess_unit, powers, finite, exact, coarseness)
+
+
+def with_counts(values: Array, precision: Precision) -> Array:
+    """`Quantised.values`, and the limb that counts rows if there is one. Only active rows are ever added."""
+    if not precision.counts:
+        return values
+    outputs = len(values) // (precision.limbs - 1)
+    return jnp.concatenate([values, jnp.broadcast_to(jnp.arange(2, dtype=jnp.int32), (outputs, *values.shape[1:]))])

@@ -16,7 +16,7 @@ from hessboost_jax._grower.frontier import initial_frontier, node_rules
 from hessboost_jax._grower.level_split import level_splits
 from hessboost_jax._grower.plan import BinnedRows, Plan, TreeParams
 from hessboost_jax._numerics.collectives import psum
-from pallas_kernels.frontier import Frontier, NodeRules, new_nodes, write_pairs
+from pallas_kernels.frontier import Children, Frontier, NodeRules, new_nodes, write_pairs
 from pallas_kernels.frontier.nodes import Nodes
 from pallas_kernels.routing import RowPartition
 from pallas_kernels.runtime.backends import Backend
@@ -54,11 +54,21 @@ def _interaction_sets(plan: Plan, frontier: Frontier, known: Array, nodes: Array
     return known[parent] & (holds | (frontier.first_pair == 0))
 
 
-def _psum_slots(plan: Plan, histograms: Array, slots: Array) -> Array:
-    """Sums the histograms in these slots [members, pairs] over the devices. A negative one is left alone."""
-    member = jnp.arange(len(histograms), dtype=jnp.int32)[:, None]
-    totals = psum(histograms[member, jnp.maximum(slots, 0)], plan.axis)
-    return histograms.at[member, jnp.where(slots >= 0, slots, histograms.shape[1])].set(totals, mode="drop")
+def _with_smaller_children(
+    plan: Plan, backend: Backend, words: Array, values: Array, now: _Growth, children: Children
+) -> Array:
+    """The histograms, with those of the wave's smaller children, summed over all devices."""
+
+    def accumulate(histograms: Array, row_ranges: Array) -> Array:
+        packing, packed_levels = plan.layout.packing, plan.precision.packed_levels or None
+        return backend.accumulate(histograms, words, values, now.partition.order, row_ranges, packing, packed_levels)
+
+    if plan.axis is None:
+        return accumulate(now.histograms, children.row_ranges)
+    slots = children.pairs[..., 0]
+    in_order = children.row_ranges.at[..., 2].set(lax.broadcasted_iota(jnp.int32, slots.shape, 1))
+    own = accumulate(jnp.zeros((*slots.shape, *now.histograms.shape[2:]), jnp.int32), in_order)
+    return backend.store(now.histograms, psum(own, plan.axis), slots)
 
 
 def _before_first_wave(plan: Plan, backend: Backend, active: Array, params: TreeParams) -> _Growth:
@@ -90,16 +100,12 @@ def run_waves(
     plan: Plan, backend: Backend, binned: BinnedRows, values: Array, active: Array, params: TreeParams
 ) -> tuple[Frontier, NodeExtras, RowPartition]:
     """Grows a tree for each member. Returns the frontiers, with every node in the table, and where the rows are."""
-    rules, words, packed_levels = node_rules(plan), binned.words, plan.precision.packed_levels or None
+    rules, words = node_rules(plan), binned.words
 
     def wave(now: _Growth) -> _Growth:
         frontier, counts = now.frontier, (now.local_counts, now.global_counts)
         children = backend.make_children(plan.sizes, rules, frontier, params.constraints, *counts)
-        histograms = backend.accumulate(
-            now.histograms, words, values, now.partition.order, children.row_ranges, plan.layout.packing, packed_levels
-        )
-        if plan.axis is not None:
-            histograms = _psum_slots(plan, histograms, children.pairs[..., 0])
+        histograms = _with_smaller_children(plan, backend, words, values, now, children)
 
         sets = allowed = None
         if plan.interaction_sets is not None:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pallas_kernels.histogram import xla
 from pallas_kernels.packing import GROUP, SPAN, WINDOW, Packing, read_field, word_of
 from pallas_kernels.runtime.simt import Launcher, teamwork, thread
 from pallas_kernels.runtime.simt.thread import WARP, Memory, divmod_
@@ -231,3 +232,8 @@ def _fill(
     return launch(histogram, grid, tile.threads, reads=(words, values, order, row_ranges, spans), updates=[histograms])[
         0
     ]
+
+
+def store(_: Launcher, histograms: Array, sums: Array, slots: Array) -> Array:
+    """See the package. XLA's scatter is one kernel already."""
+    return xla.store(histograms, sums, slots)

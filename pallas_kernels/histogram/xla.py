@@ -48,3 +48,9 @@ def accumulate(
         return lax.dynamic_update_slice(histograms, lax.dynamic_slice(histograms, place, cells.shape) + cells, place)
 
     return fold_nodes(fill, histograms, row_ranges.shape[0] * row_ranges.shape[1])
+
+
+def store(histograms: Array, sums: Array, slots: Array) -> Array:
+    """See the package."""
+    member = jnp.arange(len(histograms), dtype=jnp.int32)[:, None]
+    return histograms.at[member, jnp.where(slots >= 0, slots, histograms.shape[1])].set(sums, mode="drop")

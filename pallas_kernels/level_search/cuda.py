@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.level_search import or_zero, xla
@@ -101,9 +100,10 @@ def search_level(
         level, has_missing = _sum_pairs(pairs, by_pair, member), any_nonzero(whole.missing)
         best = [jnp.asarray(NO_GAIN_BITS), jnp.int32(0), jnp.asarray(NO_GAIN_BITS)]
         # Which side is the heavier does not depend on the limits.
-        heavier = jax.jit(lambda *sums: score(*sums, [np.float32(0)] * constraints.shape[3], np.float32(0))[1])
+        zero = jnp.float32(0)
+        heavier = jax.jit(lambda sides: score(sides[0], sides[1], sides[2], [zero] * constraints.shape[3], zero)[1])
         for k, present in enumerate(whole.present()):
-            usual = heavier(*whole.sides(present, 0)).astype(jnp.int32)
+            usual = heavier(whole.sides(present, 0)).astype(jnp.int32)
             for side, gain in enumerate(level[k::SEGMENT]):
                 merit = jnp.where((gain > 0) & (extra[k] >= 0) & (has_missing | (side == 0)), gain + extra[k], NO_GAIN)
                 merit, gain = (lax.bitcast_convert_type(x, jnp.int32) for x in (merit, gain))
@@ -115,4 +115,5 @@ def search_level(
 
     results = [jax.ShapeDtypeStruct((len(pairs), len(columns)), kind) for kind in (jnp.float32, jnp.int32)]
     grid, reads = (-(-len(columns) // TILE), len(pairs)), (histograms, pairs, by_pair, bonus)
-    return histograms, *launch(best_level_cuts, grid, THREADS, reads=reads, makes=[results])[0]
+    gain, cut = launch(best_level_cuts, grid, THREADS, reads=reads, makes=[results])[0]
+    return histograms, gain, cut

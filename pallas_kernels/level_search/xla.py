@@ -22,4 +22,5 @@ def search_level(
         return best_level_cuts(nodes, narrow(-last), limits, live, columns[None], bonus, score)
 
     histograms, children = subtract(histograms, pairs)
-    return histograms, *over_members(member)(children, histograms[:, -1], constraints, pairs[..., 0] >= 0, bonus)
+    gain, cut = over_members(member)(children, histograms[:, -1], constraints, pairs[..., 0] >= 0, bonus)
+    return histograms, gain, cut

@@ -20,7 +20,7 @@ from pallas_kernels.runtime.lowerings import Unavailable
 
 PATH = min(Path(__file__).parent.glob("_library.*so"), default=Path(__file__).with_name("_library.so"))
 CALLS = (
-    *("accumulate", "search", "search_level", "route", "locate", "leaf_sums", "grow"),
+    *("accumulate", "store", "search", "search_level", "route", "locate", "leaf_sums", "grow"),
     *("count_below", "add_rounds", "add_binned_rounds", "leaf_indices", "tree_shap"),
 )
 

@@ -74,6 +74,20 @@ void Accumulate(Team& team, Ints<6> histograms, Ints<2> words, Ints<4> values, I
   });
 }
 
+void Store(Team& /*team*/, Ints<6> histograms, Ints<6> sums, Ints<2> slots, Out<Ints<6>> result) {
+  const Index members = Size(histograms, 0), nodes = Size(slots, 1), pairs = Size(histograms, 2);
+  const Index windows = Size(histograms, 4), size = pairs * kWindow * windows * 2;
+  CheckShape("histograms", histograms, {members, Size(histograms, 1), pairs, kWindow, windows, 2});
+  CheckShape("sums", sums, {members, nodes, pairs, kWindow, windows, 2});
+  CheckShape("slots", slots, {members, nodes});
+  StartFrom("the result", histograms, result);
+  for (Index place = 0; place < members * nodes; ++place) {
+    const Index slot = slots.typed_data()[place];
+    Check(slot < Size(histograms, 1), "there is no such slot");
+    if (slot >= 0) std::copy_n(sums.typed_data() + place * size, size, At(*result, place / nodes) + slot * size);
+  }
+}
+
 void Route(Team& team, Ints<2> order, Ints<2> words, Bytes columns, Ints<3> splits, Ints<3> sets, Out<Ints<2>> result,
            Out<Ints<3>> counts) {
   const Rows rows = ReadRows(words, columns);
@@ -243,6 +257,7 @@ void Grow(Team& team, Ints<2> words, HESSBOOST_SPARSE_ROWS, Bytes columns, Ints<
 }  // namespace hessboost
 
 HESSBOOST_CALL(hessboost_accumulate, hessboost::Accumulate)
+HESSBOOST_CALL(hessboost_store, hessboost::Store)
 HESSBOOST_CALL(hessboost_search, hessboost::Search)
 HESSBOOST_CALL(hessboost_search_level, hessboost::SearchLevel)
 HESSBOOST_CALL(hessboost_route, hessboost::Route)

@@ -19,7 +19,7 @@ ON_SLOW_PATH = threading.Event()
 """Set once `auto` has had to settle for less than the fastest route in this process."""
 _OPERATIONS = {
     "frontier": ("make_children", "rank_and_select"),
-    "histogram": ("accumulate",),
+    "histogram": ("accumulate", "store"),
     "split_search": ("search",),
     "level_search": ("search_level",),
     "best_feature": ("best_feature",),
@@ -43,6 +43,7 @@ class Backend(NamedTuple):
     launch: "Launcher | None"
     make_children: Callable[..., Any]
     accumulate: Callable[..., Any]
+    store: Callable[..., Any]
     search: Callable[..., Any]
     search_level: Callable[..., Any]
     best_feature: Callable[..., Any]

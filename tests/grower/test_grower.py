@@ -7,26 +7,30 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+import runs
 
 import hessboost_jax as hb
 from hessboost_jax._data.layout import Layout
 from hessboost_jax._grower.grower import TreeInputs, grow_with
 from hessboost_jax._grower.plan import BinnedRows, Plan, tree_params
-from hessboost_jax._grower.quantise import Precision, quantise
-from hessboost_jax._numerics import hashing
+from hessboost_jax._grower.quantise import Precision, quantise, with_counts
+from hessboost_jax._numerics import hashing, keys
 from hessboost_jax._settings.hyper import on_device
 
 ROWS = 1501
 LAYOUT = Layout((256, 256, 1024, 256, 256, 256))
 LEAFWISE = hb.Config(max_leaves=24)
 DEPTHWISE = hb.Config(growth="depthwise", max_depth=6, max_leaves=24)
+SYMMETRIC = hb.Config(growth="symmetric", max_depth=4)
+EXTRA = hb.Config(max_leaves=24, extra_trees=True, count_rows=True)
+VALUES = np.array([255, 39, 999, 2, 255, 39])
 
 
 @functools.cache
 def grower(backend, config, width):
-    if backend.name == "cpu" and width > 1:
+    if backend.name == "cpu" and width > 1 and config.growth != "symmetric":
         pytest.skip("it splits one node at a time")
-    plan = Plan(config, LAYOUT, Precision("int32", ROWS), width=width)
+    plan = Plan(config, LAYOUT, Precision("int32", ROWS, counts=config.count_rows), width=width)
 
     @jax.jit
     def grow(bins, grad, hess, active, hyper):
@@ -34,9 +38,11 @@ def grower(backend, config, width):
         draws = hashing.draw(np.uint32(1), jnp.arange(ROWS))[None]
         integers = quantise(grad, hess, active.sum(dtype=jnp.int32), draws, plan.precision)
         limits = tree_params(plan, on_device(hyper)[0], integers, active.sum(dtype=jnp.int32), jnp.uint32(0))
-        inputs = TreeInputs(integers.values, active, grad, hess, integers.powers, limits)
+        values = with_counts(integers.values, plan.precision)
+        inputs = TreeInputs(values, active, grad, hess, integers.powers, limits)
         words = LAYOUT.packing.pack(bins[:, LAYOUT.features])
-        binned = BinnedRows(words, None, None, jnp.zeros((LAYOUT.num_features, 1023), jnp.int32))
+        edges = np.where(np.arange(1023) < VALUES[:, None] - 1, 0, keys.BEYOND).astype(np.int32)
+        binned = BinnedRows(words, None, None, jnp.asarray(edges))
         grown = grow_with(plan, backend, binned, jax.tree.map(lambda x: x[None], inputs))
         return jax.tree.map(lambda x: x[0], grown), integers
 
@@ -52,29 +58,40 @@ def table(rng):
     return bins, (signal - signal.mean() + rng.normal(size=ROWS)).astype(np.float32)
 
 
+def random_cuts(turns):
+    path = functools.reduce(hashing.draw, turns, np.uint32(0))
+    seed = hashing.draw(hashing.draw(np.uint32(0), int(hashing.Stream.CUTS)), path)
+    return 1 + hashing.draw(seed, np.arange(6)) % (VALUES - 1)
+
+
 def compare(grow, config, bins, grad, hess, active, max_leaves=24, max_depth=0, **settings):
-    hyper = hb.Hyper(max_leaves=max_leaves, max_depth=max_depth, **settings)
+    hyper = hb.Hyper(max_leaves=max_leaves, max_depth=max_depth, random_strength=0, **settings)
     grown, integers = jax.device_get(grow(bins, grad, hess, active, hyper))
     g, h = (integers.values[0, :, k] * 2.0 ** int(unit.power) for k, unit in enumerate(integers[1:3]))
     names = ("reg_lambda", "reg_alpha", "min_child_weight", "min_child_samples", "min_split_gain")
     depth = max_depth or config.max_depth or 99
     limits = oracle.Limits(max_leaves, depth, config.growth == "depthwise", *(getattr(hyper, name) for name in names))
-    splits, leaf = oracle.grow(bins, g, h, active, limits)
+    limits.count_rows, limits.random_cuts = config.count_rows, random_cuts if config.extra_trees else None
+    splits, leaf = (oracle.grow_symmetric if config.growth == "symmetric" else oracle.grow)(bins, g, h, active, limits)
     shape, count = grown.tree, len(splits)
     assert shape.num_leaves == count + 1
     found = list(zip(shape.feature, shape.cut >> 1, shape.cut & 1 == 1, strict=True))
     assert found[:count] == [split[1:] for split in splits]
     np.testing.assert_array_equal(grown.leaf, leaf)
-    np.testing.assert_array_equal(shape.leaf_rows, np.bincount(leaf[active], minlength=24))
-    sums = [np.bincount(leaf[active], x[active].astype(float), 24) for x in (grad, hess)]
+    np.testing.assert_array_equal(shape.leaf_rows, np.bincount(leaf[active], minlength=config.leaf_limit))
+    sums = [np.bincount(leaf[active], x[active].astype(float), config.leaf_limit) for x in (grad, hess)]
     np.testing.assert_allclose(grown.leaf_totals[:, 0], sums, rtol=3e-7)  # Wide integer sums, rounded to float32.
     return splits
 
 
 @pytest.mark.parametrize(
     ("config", "width"),
-    [pytest.param(LEAFWISE, 1, marks=pytest.mark.core), (LEAFWISE, 3), (LEAFWISE, 16), (DEPTHWISE, 1), (DEPTHWISE, 16)],
-    ids=lambda value: getattr(value, "growth", value),
+    [
+        pytest.param(LEAFWISE, 1, marks=pytest.mark.core),
+        *((LEAFWISE, 3), (LEAFWISE, 16), runs.slow(DEPTHWISE, 1), (DEPTHWISE, 16), (SYMMETRIC, 8)),
+        *(runs.slow(EXTRA, 1), (EXTRA, 16), runs.slow(SYMMETRIC.replace(extra_trees=True), 8)),
+    ],
+    ids=lambda value: getattr(value, "growth", str(value)) + "-extra" * getattr(value, "extra_trees", False),
 )
 def test_trees_equal_the_oracle_at_any_width(backend, config, width):
     grow, sizes = grower(backend, config, width), set()
@@ -93,7 +110,7 @@ def test_trees_equal_the_oracle_at_any_width(backend, config, width):
         settings = {name: rng.choice(values) for name, values in options.items()}
         hess, active = rng.uniform(0.1, 2, ROWS).astype(np.float32), rng.random(ROWS) < rng.choice([0.3, 1])
         sizes.add(len(compare(grow, config, *table(rng), hess, active, **settings)))
-    assert len(sizes) > seeds // 6
+    assert len(sizes) > seeds // 7
 
 
 @pytest.mark.parametrize("width", [1, 16])

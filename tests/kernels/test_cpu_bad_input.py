@@ -44,7 +44,8 @@ def calls():
         data = hb.shard(
             hb.dataset(hb.fit_bins(x, categorical=[5]), x, y), jax.make_mesh((2,), ("rows",), devices=jax.devices()[:2])
         )
-        hb.train(hb.init(jax.random.key(0), config, data, 2), data, runs.SAMPLED, 2)
+        for each in (config.replace(extra_trees=True), hb.Config(growth="symmetric", max_depth=2, backend="cpu")):
+            hb.train(hb.init(jax.random.key(0), each.replace(boosting="gbdt"), data, 2), data, runs.SAMPLED, 2)
         for rows in (x[:1], x):
             jax.block_until_ready([function(model, rows) for function in (hb.predict, hb.leaf_index, hb.shap_values)])
         jax.effects_barrier()
@@ -112,9 +113,9 @@ def test_a_failed_allocation_is_an_exception():
     features, outputs, zeros = 2**20, 2**10, lambda *shape, dtype=np.int32: np.zeros(shape, dtype)
     rows = zeros(2, 8), zeros(0), zeros(0), zeros(0, 3), zeros(0, 2), zeros(0, 0, dtype=np.uint8)
     table = np.tile(np.int32([1, 2**16, 0, 0]), (features, 1)), zeros(features, 0), np.int32([2**16 - 1])
-    plan = zeros(0, features, dtype=bool), np.int32([outputs, 0]), zeros(2)
-    reals = np.float32([[0] * 10 + [1] * 3])
-    inputs = zeros(1, outputs, 2, 2), np.ones((1, 2), bool), reals, zeros(1, 7) + 2
+    plan = zeros(0, features, dtype=bool), np.int32([outputs, 0, 0]), zeros(4)
+    reals = np.float32([[0] * 11 + [1] * 5])
+    inputs = zeros(1, outputs, 2, 2), np.ones((1, 2), bool), reals, zeros(1, 8) + 2
     results = [native.shaped(1, *shape) for shape in ((1, 5), (2, 5), (1, 2**11), (), (2,))]
     with pytest.raises(jax.errors.JaxRuntimeError, match="The cpu backend ran out of memory"):
         run("grow", results, [*rows, *table, *plan, *inputs])

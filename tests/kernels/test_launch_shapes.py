@@ -20,7 +20,7 @@ from hessboost_jax._data.schema import Schema
 from hessboost_jax._explain.kernels import sum_on_cuda
 from hessboost_jax._grower.grower import TreeInputs, grow_with
 from hessboost_jax._grower.plan import BinnedRows, Plan, tree_params
-from hessboost_jax._grower.quantise import Precision, quantise
+from hessboost_jax._grower.quantise import Precision, quantise, with_counts
 from hessboost_jax._model.model import empty_model
 from hessboost_jax._settings.hyper import on_device
 from pallas_kernels.runtime import backends, lowerings
@@ -37,6 +37,8 @@ TREES = {
         (MANY, MIXED, {"max_leaves": 20_000, "precision": "exact"}),
         *((2000, NARROW, {"growth": "depthwise", "max_depth": depth}) for depth in (6, 8, 9, 10)),
         (2000, NARROW, {"max_leaves": 255}),
+        (2000, NARROW, {"growth": "symmetric", "max_depth": 9}),
+        (2000, NARROW, {"max_leaves": 15, "extra_trees": True, "count_rows": True}),
     ],
     HOPPER: [(MANY, NARROW, {"max_leaves": 255})],
 }
@@ -51,6 +53,8 @@ EXPLAINED = {USUAL: [(MANY, ()), (100, (1,))], HOPPER: []}
 THREADS = {
     "best_feature": {128},
     "histogram": {512, 1024},
+    "score_pairs": {256},
+    "best_level_cuts": {256},
     "route_rows": {512},
     "search_splits": {256},
     "rank_and_select": {128, 256, 512, 1024},
@@ -63,12 +67,16 @@ THREADS = {
 
 def grow(backend, rows, layout, settings):
     config = hb.Config(**settings)
-    precision = Precision(config.precision, rows, config.packed_levels * (config.precision == "packed"))
+    levels = config.packed_levels * (config.precision == "packed")
+    precision = Precision(config.precision, rows, levels, counts=config.count_rows)
     plan = Plan(config, layout, precision, width=Plan(config, layout, precision).parallel_width)
     grad, words = jnp.zeros((1, rows)), jnp.zeros((rows, layout.packing.words), jnp.int32)
     integers = quantise(grad, grad, jnp.int32(rows), grad.astype(jnp.uint32), precision)
-    params = tree_params(plan, on_device(hb.Hyper())[0], integers, jnp.int32(1), jnp.uint32(0))
-    inputs = TreeInputs(integers.values, jnp.ones(rows, bool), grad, grad, integers.powers, params)
+    hyper = hb.Hyper(path_smooth=1 if config.extra_trees else None)
+    params = tree_params(plan, on_device(hyper)[0], integers, jnp.int32(1), jnp.uint32(0))
+    inputs = TreeInputs(
+        with_counts(integers.values, precision), jnp.ones(rows, bool), grad, grad, integers.powers, params
+    )
     levels, edges = jnp.ones(1, jnp.int32) if layout.categorical else None, jnp.zeros((layout.num_features, 255), int)
     binned = BinnedRows(words, layout.packing.by_column(words), levels, edges)
     grow_with(plan, backend, binned, jax.tree.map(lambda x: x[None], inputs))
