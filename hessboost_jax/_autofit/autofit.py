@@ -142,7 +142,7 @@ def autofit(
     run = prepare(
         X,
         y,
-        config.replace(max_leaves=portfolio.MOST_LEAVES),
+        first.config,
         first.hyper,
         num_rounds=most_stages * stages.ROUNDS,
         weight=weight,
@@ -163,7 +163,8 @@ def autofit(
     counted = weights[weights > 0]
     count = num_settings or portfolio.default_size(len(counted) * given.schema.num_features)
     config = config.replace(num_classes=given.config.num_classes)
-    race = Race(run, splits, portfolio.portfolio(count, config, hyper, float(np.median(counted))), batch_size)
+    settings = portfolio.portfolio(count, config, hyper, len(counted), float(np.median(counted)))
+    race = Race(run, splits, settings, batch_size)
 
     def finish() -> tuple[Model, AutofitReport]:
         return ensemble(race, run, splits.fold, scorer, limit)

@@ -26,7 +26,13 @@ def ensemble(race: Race, run: Run, fold: np.ndarray, scorer: Scorer, limit: floa
     for each in jax.tree.leaves(predictions):
         each[fold < 0] = np.nan if jnp.issubdtype(each.dtype, jnp.floating) else 0
     members = tuple(
-        Member(**each.setting._asdict(), rounds=int(count), score=sign * min(each.losses), outcome=each.outcome)
+        Member(
+            config=each.setting.config,
+            hyper=each.setting.at_stage(max(each.best - 1, 0)),
+            rounds=int(count),
+            score=sign * min(each.losses),
+            outcome=each.outcome,
+        )
         for each, count in zip(entrants, rounds, strict=True)
     )
     report = AutofitReport(

@@ -24,7 +24,7 @@ from hessboost_jax._model.resize import with_length
 from hessboost_jax._numerics import hashing
 from hessboost_jax._settings.config import Config
 
-MOST_STAGES = 48
+MOST_STAGES = 40
 _GRACE = 4
 """No member is dropped before so many stages."""
 Outcome = Literal["running", "stopped", "dropped", "limit", "failed"]
@@ -65,8 +65,8 @@ def verdict(losses: tuple[float, ...], leader: float, most: int) -> Outcome:
     best = losses.index(lowest)
     if done - best >= max(2, best // 4):
         return "stopped"
-    # It is hopeless if twice what it gained in the last quarter of its stages would not take it to the leader.
-    if done >= _GRACE and lowest - 2 * (min(losses[: -(done // 4)]) - lowest) > leader:
+    # It is hopeless if three times what it gained in the last quarter of its stages would not take it to the leader.
+    if done >= _GRACE and lowest - 3 * (min(losses[: -(done // 4)]) - lowest) > leader:
         return "dropped"
     return "limit" if done == most else "running"
 

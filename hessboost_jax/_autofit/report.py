@@ -27,8 +27,8 @@ class AutofitReport:
     The rounds and the weights are chosen on the rows that score them, so `score` is a little optimistic.
 
     Attributes:
-        members: For each setting: its `config`; its `hyper`, with the learning rate that it began with; its best
-            `rounds`; its out-of-fold `score` there; and its `outcome`. That is "stopped" if it no longer improved,
+        members: For each setting: its `config`; its best `rounds`; its `hyper` in the last of those, and its
+            out-of-fold `score` there; and its `outcome`. That is "stopped" if it no longer improved,
             "dropped" if it was too far behind, "limit" if it ran all its rounds, "failed", or "running" after Ctrl-C.
         weights: float32[members], the factor on each member's trees. The model has the rounds of those above 0, in
             this order.

@@ -53,7 +53,7 @@ def test_the_model_is_the_weighted_rounds_of_the_members_on_all_rows(tmp_path):
     firsts = np.cumsum([0, *(member.rounds for member, _ in chosen)])
     assert int(model.num_rounds) == model.max_rounds == firsts[-1]
     rates = [weight * member.hyper.learning_rate for member, weight in chosen]
-    np.testing.assert_allclose(np.asarray(model.shrinkage)[firsts[:-1]], rates, rtol=1e-6)
+    np.testing.assert_allclose(np.asarray(model.shrinkage)[firsts[1:] - 1], rates, rtol=1e-6)
     # A tree's rows are a sample of all rows, and not of a fold's two thirds.
     sampled = np.asarray(model.trees.leaf_rows).sum((1, 2))[: firsts[1]].mean()
     assert sampled == pytest.approx(ROWS * chosen[0][0].hyper.subsample, rel=0.02)
@@ -99,9 +99,9 @@ def test_too_little_to_learn_from_gives_the_base_rate(y):
 
 
 def test_a_member_that_fails_is_named_and_left_out(monkeypatch):
-    kind, good = portfolio._PORTFOLIO[0]
+    kind, good, _ = portfolio._PORTFOLIO[0]
     monkeypatch.setattr(portfolio, "_HIGHEST_RATE", np.inf)
-    monkeypatch.setattr(portfolio, "_PORTFOLIO", ((kind, good | {"learning_rate": 3e38}), (kind, good)))
+    monkeypatch.setattr(portfolio, "_PORTFOLIO", ((kind, good | {"learning_rate": 3e38}, 0), (kind, good, 0)))
     with pytest.warns(UserWarning, match=r"failed for 1 of 2 members:\nmember 0: .* not finite"):
         report = run(max_rounds=32)[1]
     assert [member.outcome for member in report.members] == ["failed", "limit"]
@@ -156,8 +156,8 @@ def test_an_estimator_gives_the_same_model(monkeypatch):
         ((9, 8, 7, 7.5), 7, "running"),
         ((9, 8, 7, 7.5, 7), 7, "stopped"),
         ((9, 8.9, 8.8, 8.7), 1, "running"),
-        ((9, 8, 7, 6, 5), 3.1, "running"),
-        ((9, 8, 7, 6, 5), 2.9, "dropped"),
+        ((9, 8, 7, 6, 5), 2.1, "running"),
+        ((9, 8, 7, 6, 5), 1.9, "dropped"),
         ((9, 8, 7, 6, 5, 4, 3), 3, "limit"),
         ((np.inf, np.inf, np.inf), np.inf, "stopped"),
     ],
@@ -243,7 +243,7 @@ def test_every_objective_with_every_kind_of_tree(objective):
 
 
 @pytest.mark.slow
-def test_a_frame_gives_an_ordinary_model():
+def test_a_frame_gives_an_ordinary_model(tmp_path):
     pandas, lightgbm = pytest.importorskip("pandas"), pytest.importorskip("lightgbm")
     frame = pandas.DataFrame(X[:, :3], columns=list("abc")).assign(level=[f"l{each}" for each in X[:, 5]])
     model = hb.autofit(frame, SCORE, group=ROW // 5, config=hb.Config(monotone_constraints=(0, 0, 1, 0)))
@@ -253,7 +253,8 @@ def test_a_frame_gives_an_ordinary_model():
     # Both are float32 sums of a few thousand terms.
     np.testing.assert_allclose(np.asarray(hb.shap_values(model, frame)).sum(1), margin, atol=1e-3)
     model = hb.autofit(X, SCORE, categorical=[5], num_settings=4)
-    peer = lightgbm.Booster(model_str=hb.to_lightgbm(model))
+    hb.to_lightgbm(model, tmp_path / "model.txt")
+    peer = lightgbm.Booster(model_file=tmp_path / "model.txt")
     np.testing.assert_allclose(peer.predict(X), hb.predict(model, X), atol=1e-4)
 
 
