@@ -126,21 +126,25 @@ inline Range CopyStrip(const Rows& rows, const int32_t* list, const Shape& shape
   return copy(std::integral_constant<Index, kStripBytes>());
 }
 
-// Sets these columns of a histogram to the sums over the rows in `list`.
-inline void SumRows(const Rows& rows, Values values, const int32_t* list, Range listed, const Shape& shape,
-                    Range columns, Cell* histogram) {
+// Sets these columns of a histogram to the sums over rows in `list`. It takes blocks of them from `next` on, which
+// other threads may do too, so that a slow thread takes fewer.
+inline void SumRows(const Rows& rows, Values values, const int32_t* list, std::atomic<Index>& next, Index end,
+                    const Shape& shape, Range columns, Cell* histogram) {
   const Range cells = shape.Cells(columns);
   for (Index pair = 0; pair < values.pairs; ++pair) {
     std::fill_n(histogram + pair * shape.stride() + cells.begin, cells.size(), 0);
   }
+  if (columns.size() == 0) return;
   Strip strip;
   const Scratch<Cell> added(values.pairs, kBlockRows);
-  for (Index first = listed.begin; first < listed.end; first += kBlockRows) {
-    const Index count = strip.rows = std::min(kBlockRows, listed.end - first);
+  for (Index first = next.fetch_add(kBlockRows); first < end; first = next.fetch_add(kBlockRows)) {
+    const Index count = strip.rows = std::min(kBlockRows, end - first);
     for (Index pair = 0; pair < values.pairs; ++pair) {
       const int32_t* own = values.data + 2 * pair * rows.count;
       for (Index i = 0; i < count; ++i) {
         const Index row = list[first + i];
+        // The first strip's misses then overlap with these.
+        __builtin_prefetch(rows.bytes + row * rows.stride + (shape[columns.begin].field >> 1));
         added[pair * kBlockRows + i] = Join(own[2 * row], own[2 * row + 1]);
       }
     }
@@ -182,16 +186,19 @@ void BuildHistogram(Team& team, const Rows& rows, Values values, const int32_t* 
   const Index parts = has_own_lines ? 1 : team.Parts(additions, std::max(16 * cells, kHistogramGrain));
   if (parts == 1) {
     return team.Run(slices, [&](Index slice) {
-      SumRows(rows, values, list, listed, shape, columns.Part(slice, slices), histogram);
+      std::atomic<Index> next{listed.begin};
+      SumRows(rows, values, list, next, listed.end, shape, columns.Part(slice, slices), histogram);
       finish(slice, columns.Part(slice, slices));
     });
   }
   const Index size = values.pairs * shape.stride(), across = std::max<Index>(slices / parts, 1);
   const Scratch<Cell> partial(parts - 1, size);
+  std::vector<std::atomic<Index>> next(across);
+  for (auto& each : next) each = listed.begin;
   team.Run(parts * across, [&](Index job) {
     const Index part = job / across;
     Cell* own = part == 0 ? histogram : &partial[(part - 1) * size];
-    SumRows(rows, values, list, listed.Part(part, parts), shape, columns.Part(job % across, across), own);
+    SumRows(rows, values, list, next[job % across], listed.end, shape, columns.Part(job % across, across), own);
   });
   team.Run(slices, [&](Index slice) {
     const Range own = columns.Part(slice, slices);

@@ -38,7 +38,7 @@ class SpareBlocks {
   }
 
   Block Take(size_t bytes) {
-    {
+    if (bytes >= kLeastKept) {
       const std::lock_guard lock(guard_);
       if (Block found = Remove(blocks_, bytes); found.memory) {
         bytes_ -= found.bytes;
@@ -51,7 +51,7 @@ class SpareBlocks {
   }
 
   void Give(Block block) noexcept {
-    if (!block.memory || block.bytes > kMostBytes) return;
+    if (!block.memory || block.bytes < kLeastKept || block.bytes > kMostBytes) return;
     const std::lock_guard lock(guard_);
     try {
       bytes_ += blocks_.emplace_back(std::move(block)).bytes;
@@ -94,6 +94,9 @@ class SpareBlocks {
 
   static constexpr std::align_val_t kLine{64};
   static constexpr size_t kLeastMapped = size_t{4} << 20;
+  // Every job takes a few smaller blocks, and threads that meet at the lock fall asleep. The allocator has no such
+  // lock.
+  static constexpr size_t kLeastKept = size_t{32} << 10;
   static constexpr size_t kMostBytes = size_t{256} << 20;
   static constexpr size_t kMostBlocks = 4096;
 
