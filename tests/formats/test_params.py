@@ -424,3 +424,16 @@ def test_early_stopping_takes_the_peers_metric_with_its_defaults(objective, peer
     params = {"objective": objective, "early_stopping_rounds": 3}
     assert quietly(params, defaults=peer).options["metrics"] == metrics
     assert "metrics" not in quietly(params).options
+
+
+def test_the_kinds_of_tree():
+    config, hyper, _ = from_params({"extra_tree": "true", "path_smooth": 3, "count_rows": True})
+    assert (config, hyper.path_smooth) == (Config(extra_trees=True, count_rows=True), 3)
+    for name, value in (("growth", "symmetric"), ("grow_policy", "SymmetricTree")):
+        config, hyper, _ = from_params({name: value, "max_depth": 7, "random_strength": 0, "path_smooth": 0})
+        assert (config.growth, config.leaf_limit, hyper.random_strength, hyper.path_smooth) == (
+            "symmetric",
+            128,
+            0,
+            None,
+        )

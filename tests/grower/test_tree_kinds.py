@@ -118,3 +118,21 @@ def test_path_smoothing_in_sweeps_schedules_and_refit():
     again = hb.refit(model, x, y, config, hb.Hyper(path_smooth=50))
     np.testing.assert_allclose(again.leaves, model.leaves, atol=1e-6)  # The sums have another grain.
     assert np.abs(hb.refit(model, x, y, config, hb.Hyper()).leaves - model.leaves).max() > 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("growth", ["leafwise", "symmetric"])
+def test_the_estimators_and_sparse_rows_take_every_kind(growth):
+    sparse, rng = pytest.importorskip("scipy.sparse"), np.random.default_rng(0)
+    from hessboost_jax.sklearn import HessboostRegressor
+
+    x = sparse.random(700, 300, 0.02, "csr", np.float32, rng)
+    y = x @ rng.normal(size=300)
+    kinds, numbers = (
+        {"growth": growth, "extra_trees": True, "count_rows": True},
+        {"path_smooth": 4, "min_child_samples": 2},
+    )
+    expected = hb.fit(x.toarray(), y, hb.Config(**kinds), hb.Hyper(**numbers, random_strength=2), num_rounds=5)
+    assert expected.trees.num_leaves.min() > 8
+    estimator = HessboostRegressor(n_estimators=5, random_strength=2, **kinds, **numbers).fit(x, y)
+    runs.assert_same_bytes(estimator.model_, expected)

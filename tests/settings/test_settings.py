@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from hessboost_jax import Config, Hyper, Objective, grid
-from hessboost_jax._settings.hyper import RANGES, on_device
+from hessboost_jax._settings.hyper import RANGES, on_device, ranges_of
 from pallas_kernels.runtime.backends import BACKENDS
 
 
@@ -157,10 +157,10 @@ def test_hypers_can_be_donated():
 
 def test_every_field_of_hyper_is_checked():
     for name in {field.name for field in dataclasses.fields(Hyper)} - {"loss_params"}:
-        for value in (-1, np.nan, np.inf, 1e39, [getattr(Hyper, name), -1]):
+        for value in (-1, np.nan, np.inf, 1e39, [getattr(Hyper, name) or 1, -1]):
             with pytest.raises(ValueError, match=f"{name} must be"):
                 Hyper(**{name: value})
-        for value in ("1", None, True):
+        for value in ("1", True) if name == "path_smooth" else ("1", None, True):
             with pytest.raises(TypeError, match=f"{name} must be a number"):
                 Hyper(**{name: value})
 
@@ -190,7 +190,7 @@ def test_traced_values_out_of_range_are_flagged_for_their_member_alone():
     hyper, in_range = sweep(shares, counts)
     np.testing.assert_array_equal(in_range, [True, True, False, False, False, False])
     np.testing.assert_array_equal(np.asarray(hyper.min_child_samples)[:2], [2, 0])
-    assert all(getattr(hyper, name).dtype == (np.int32 if RANGES[name].whole else np.float32) for name in RANGES)
+    assert all(getattr(hyper, name).dtype == (np.int32 if RANGES[name].whole else np.float32) for name in ranges_of(hyper))
 
 
 def test_a_sweep_needs_vmap():
