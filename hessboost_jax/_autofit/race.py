@@ -22,7 +22,9 @@ from hessboost_jax._fit.run import Run
 from hessboost_jax._model.model import Model
 from hessboost_jax._model.resize import with_length
 from hessboost_jax._numerics import hashing
+from hessboost_jax._programs.threads import in_threads
 from hessboost_jax._settings.config import Config
+from pallas_kernels.runtime import cores
 
 MOST_STAGES = 40
 _GRACE = 4
@@ -96,6 +98,8 @@ class Race:
         self.entrants = [Entrant(setting, sums, first, self.origin) for setting in settings]
         configs = [setting.config for setting in settings]
         self._sizes = {each: self._batch_size(each, configs.count(each), batch_size) for each in configs}
+        # On the CPU much of a small batch's work is on one core, so a second batch keeps the others busy.
+        self._threads = cores.up_to(2) if self._trains.device.platform == "cpu" and batch_size is None else 1
 
     def loss(self, margins: np.ndarray) -> float:
         """The metric of out-of-fold margins, negated if higher is better; inf if it is not finite."""
@@ -104,17 +108,14 @@ class Race:
 
     def run(self, most: int) -> Iterator[None]:
         """Runs up to `most` stages, and yields after each batch."""
-        for config, size in self._sizes.items():  # The programs compile side by side.
-            member = next(n for n, each in enumerate(self.entrants) if each.setting.config == config)
-            stages.run_stage.start(config, self._run.data, self._trains, _batch(self._jobs(member, 0)[:size], size))
+        # The programs compile side by side.
+        for config, _, jobs in self._batches(list(range(len(self.entrants))), 0):
+            stages.run_stage.start(config, self._run.data, self._trains, jobs)
         for stage in range(most):
             running = [number for number, each in enumerate(self.entrants) if each.outcome == "running"]
             if not running:
                 return
-            for config in self._sizes:
-                yield from self._advance(
-                    config, [n for n in running if self.entrants[n].setting.config == config], stage
-                )
+            yield from self._advance(running, stage)
             leader = min(min(each.losses) for each in self.entrants)
             for number in running:
                 entrant = self.entrants[number]
@@ -140,18 +141,29 @@ class Race:
         hyper = jax.tree.map(_as_array, entrant.setting.at_stage(stage))
         return [Job(np.int32(run), hashing.draw(seed, run), hyper, sums, True) for run, sums in enumerate(entrant.sums)]
 
-    def _advance(self, config: Config, members: list[int], stage: int) -> Iterator[None]:
-        """One stage of these members. A batch may hold several members, or a part of one."""
-        jobs, size = [job for member in members for job in self._jobs(member, stage)], self._sizes[config]
-        waiting, runs = iter(members), len(self._trains)
-        done: list[tuple[Stage, int]] = []
-        for first in range(0, len(jobs), size):
-            own = jobs[first : first + size]
-            batch = jax.device_get(stages.run_stage(config, self._run.data, self._trains, _batch(own, size)))
-            done += [(batch, place) for place in range(len(own))]
-            while len(done) >= runs:
-                member, results, done = next(waiting), done[:runs], done[runs:]
-                self.entrants[member] = self._after(self.entrants[member], results)
+    def _batches(self, members: list[int], stage: int) -> Iterator[tuple[Config, list[int], Job]]:
+        """Each with the member of each of its jobs. A batch may hold several members, or a part of one."""
+        for config, size in self._sizes.items():
+            own = (member for member in members if self.entrants[member].setting.config == config)
+            jobs = [(member, job) for member in own for job in self._jobs(member, stage)]
+            for first in range(0, len(jobs), size):
+                owners, batch = map(list, zip(*jobs[first : first + size], strict=True))
+                batch += [batch[0]._replace(enabled=False)] * (size - len(batch))
+                yield config, owners, jax.tree.map(lambda *values: np.stack(values), *batch)
+
+    def _advance(self, members: list[int], stage: int) -> Iterator[None]:
+        """One stage of these members."""
+
+        def run(batch: tuple[Config, list[int], Job]) -> tuple[list[int], Stage]:
+            config, owners, jobs = batch
+            return owners, jax.device_get(stages.run_stage(config, self._run.data, self._trains, jobs))
+
+        results: dict[int, list[tuple[Stage, int]]] = {member: [] for member in members}
+        for owners, batch in in_threads(run, self._batches(members, stage), self._threads):
+            for place, member in enumerate(owners):
+                results[member].append((batch, place))
+                if len(results[member]) == len(self._trains):
+                    self.entrants[member] = self._after(self.entrants[member], results.pop(member))
             yield
 
     def _after(self, entrant: Entrant, results: list[tuple[Stage, int]]) -> Entrant:
@@ -173,8 +185,3 @@ class Race:
 
 def _as_array(value: Any) -> np.ndarray:
     return np.asarray(value, np.float32 if isinstance(value, float) else None)
-
-
-def _batch(jobs: list[Job], size: int) -> Job:
-    filled = jobs + [jobs[0]._replace(enabled=False)] * (size - len(jobs))
-    return jax.tree.map(lambda *values: np.stack(values), *filled)
