@@ -65,13 +65,15 @@ class Packing:
                 parts.append((lanes << np.arange(0, 32, bits, dtype=np.int32)[None, None]).sum(2, dtype=jnp.int32))
         return jnp.concatenate(parts, 1)
 
-    def by_column(self, words: Array) -> Array | None:
-        """uint8[4 * words, rows padded to 512]: a copy for routing, which reads one column of many rows.
+    def by_column(self, words: Array, spare_bytes: int = 0) -> Array | None:
+        """uint8[4 * words, rows padded to 512]: a copy for routing and for column samples, which read few columns.
 
-        It is None where it would not pay: for few rows, for long or sparse ones, and with wide columns.
+        It is None where it would not pay: for few rows, for sparse ones, and with wide columns. Long rows get it only
+        on a GPU, and within `spare_bytes`.
         """
-        fewest = 1 << 15 if jax.default_backend() == "cpu" else 1 << 18
-        if words.shape[0] < fewest or not 0 < words.shape[1] <= 16 or self.wide:
+        (rows, length), on_cpu = words.shape, jax.default_backend() == "cpu"
+        affordable = length <= 16 or (not on_cpu and 4 * rows * length <= spare_bytes)
+        if rows < 1 << (15 if on_cpu else 18) or not length or not affordable or self.wide:
             return None
         return jnp.pad(metal_safe(lambda x: x.view(jnp.uint8), words).T, ((0, 0), (0, -len(words) % 512)))
 

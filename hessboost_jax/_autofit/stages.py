@@ -17,6 +17,7 @@ from hessboost_jax._model.model import Model
 from hessboost_jax._objectives.metrics import resolve_metrics
 from hessboost_jax._objectives.resolve import resolve_objective
 from hessboost_jax._objectives.resolved import with_offset
+from hessboost_jax._programs.memory import spare_bytes
 from hessboost_jax._programs.program import LARGE, program
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper, on_device
@@ -70,7 +71,8 @@ def starts(config: Config, data: Dataset, trains: Array) -> tuple[Model, Array]:
 @program(most=LARGE)
 def run_stage(config: Config, data: Dataset, trains: Array, jobs: Job) -> Stage:
     """A batch of jobs, along a leading axis. Held-out rows have weight 0, so the grower finds their leaves too."""
-    objective, columns = resolve_objective(config, data), data.bins.layout.packing.by_column(data.words)
+    objective = resolve_objective(config, data)
+    columns = data.bins.layout.packing.by_column(data.words, spare_bytes())
 
     def run(job: Job) -> Stage:
         rows = _training_rows(data, trains[job.split])

@@ -26,6 +26,7 @@ from hessboost_jax._boosting.step import (
 from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives.metrics import Metric, normalise_metrics
+from hessboost_jax._programs.memory import spare_bytes
 from hessboost_jax._programs.program import LARGE, program
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.hyper import Hyper
@@ -166,7 +167,7 @@ def run(
         state = early_stopping.begin(state)
         watched = early_stopping.watched_set(data, sets) if watched is None else watched
 
-    columns = data.bins.layout.packing.by_column(data.words)
+    columns = data.bins.layout.packing.by_column(data.words, spare_bytes())
     record = functools.partial(metal_safe, lambda curve, at, score: curve.at[at].set(score))
 
     def iteration(number: Array, progress: Progress) -> Progress:

@@ -12,10 +12,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from hessboost_jax._grower.best_split import best_splits
+from hessboost_jax._grower.by_feature import narrow_features
 from hessboost_jax._grower.frontier import initial_frontier, node_rules
 from hessboost_jax._grower.level_split import level_splits
 from hessboost_jax._grower.plan import BinnedRows, Plan, TreeParams
 from hessboost_jax._numerics.collectives import psum
+from hessboost_jax._programs.memory import spare_bytes
 from pallas_kernels.frontier import Children, Frontier, NodeRules, new_nodes, write_pairs
 from pallas_kernels.frontier.nodes import Nodes
 from pallas_kernels.routing import RowPartition
@@ -52,6 +54,21 @@ def _interaction_sets(plan: Plan, frontier: Frontier, known: Array, nodes: Array
     parent = Nodes.of(nodes[: plan.search_width]).parent
     holds = jnp.asarray(plan.interaction_sets.T)[Nodes.of(frontier.table).feature[parent]]
     return known[parent] & (holds | (frontier.first_pair == 0))
+
+
+def _for_sampled_columns(plan: Plan, backend: Backend, binned: BinnedRows, params: TreeParams) -> Backend:
+    """The backend, whose histogram leaves out the columns that these trees did not sample, where that pays."""
+    if backend.launch is None or not binned.words.shape[1]:
+        return backend
+    from pallas_kernels.histogram import column_sample
+
+    narrow, in_tree = narrow_features(plan.layout), params.features.in_tree
+    if not (room := column_sample.room_for(len(in_tree), len(binned.words), len(narrow), spare_bytes())):
+        return backend
+    # A node's totals are read from the first feature's bins.
+    wanted = in_tree[:, narrow] | (narrow == 0)[None]
+    sample = column_sample.take_columns(backend.launch, binned.words, binned.columns, wanted, room)
+    return backend._replace(accumulate=functools.partial(backend.accumulate, sample=sample))
 
 
 def _with_smaller_children(
@@ -100,7 +117,7 @@ def run_waves(
     plan: Plan, backend: Backend, binned: BinnedRows, values: Array, active: Array, params: TreeParams
 ) -> tuple[Frontier, NodeExtras, RowPartition]:
     """Grows a tree for each member. Returns the frontiers, with every node in the table, and where the rows are."""
-    rules, words = node_rules(plan), binned.words
+    rules, words, backend = node_rules(plan), binned.words, _for_sampled_columns(plan, backend, binned, params)
 
     def wave(now: _Growth) -> _Growth:
         frontier, counts = now.frontier, (now.local_counts, now.global_counts)

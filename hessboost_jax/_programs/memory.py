@@ -35,6 +35,11 @@ def capacity() -> int | None:
     return _host_bytes() if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit") or None
 
 
+def spare_bytes() -> int:
+    """The most that a copy may take which is made only for speed."""
+    return (capacity() or 0) // 16
+
+
 def refuse_too_large(needs: Mapping[str, tuple[int, str]]) -> None:
     """Raises if arrays that exist together cannot fit even on an idle device.
 

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 
 from pallas_kernels.histogram import xla
+from pallas_kernels.histogram.column_sample import ColumnSample
 from pallas_kernels.packing import GROUP, SPAN, WINDOW, Packing, read_field, word_of
 from pallas_kernels.runtime.simt import Launcher, teamwork, thread
 from pallas_kernels.runtime.simt.thread import WARP, Memory, divmod_
@@ -56,8 +57,9 @@ def accumulate(
     row_ranges: Array,
     packing: Packing,
     packed_levels: int | None = None,
+    sample: ColumnSample | None = None,
 ) -> Array:
-    """See the package."""
+    """See the package. With a `sample`, the windows of the other narrow columns may be left as they are."""
     if packing.narrow:
         fits = packing.narrow_windows % _DOUBLE.windows == 0 and 4 * _DOUBLE.cells < launch.shared_bytes
         tile = _DOUBLE if fits and packed_levels is None and words.size >= _DOUBLE_WORDS else _SINGLE
@@ -71,7 +73,7 @@ def accumulate(
             row_ranges,
             packed_levels,
             range(packing.narrow_windows),
-            None,
+            sample=sample,
         )
     if packing.wide:
         windows = range(packing.narrow_windows, packing.windows)
@@ -95,7 +97,7 @@ def accumulate(
     return histograms
 
 
-def _share_ranges(row_ranges: Memory, member: Array, block: Array, blocks: int, step: int, job: Memory) -> None:
+def _share_ranges(row_ranges: Memory, member: Array, block: Array, blocks: Any, step: int, job: Memory) -> None:
     """Gives each row range blocks by its size. Sets `job` to this block's range, its number there, and their count."""
     lane, nodes = thread.number(), row_ranges.shape[1]
     each = -(-nodes // WARP)
@@ -105,7 +107,7 @@ def _share_ranges(row_ranges: Memory, member: Array, block: Array, blocks: int, 
     total = thread.across_warp("add", sum(sizes[1:], sizes[0]))
     live = thread.across_warp("add", sum(jnp.minimum(size, 1) for size in sizes))
     # Rounding each range's blocks up must not make more than can run at once.
-    length = jnp.maximum(divmod_(total, jnp.maximum(blocks + 1 - live, (blocks + 1) // 2))[0] + 1, step)
+    length = jnp.maximum(divmod_(total, jnp.maximum(blocks + 1 - live, (blocks + 1) >> 1))[0] + 1, step)
     counts = [divmod_(size + length - 1, length)[0] for size in sizes]
     count = sum(counts[1:], counts[0])
     number = block - teamwork.warp_running_sum(count) + count
@@ -127,7 +129,8 @@ def _fill(
     row_ranges: Array,
     packed_levels: int | None,
     windows: range,
-    spans: np.ndarray | None,
+    spans: np.ndarray | None = None,
+    sample: ColumnSample | None = None,
 ) -> Array:
     """Fills some windows: of narrow columns, or of wide ones with each thread's (field, first bin)."""
     (members, _, pairs, *_), groups, team = histograms.shape, len(windows) // tile.windows, tile.windows // 4
@@ -136,13 +139,34 @@ def _fill(
     blocks = max(at_once // (groups * pairs * members), min(len(words) >> 14, 24), 4)
     blocks = min(blocks, len(words) // tile.step + 1)
 
-    def histogram(
-        words: Memory, values: Memory, order: Memory, row_ranges: Memory, spans: Any, histograms: Memory
+    def histogram(*arrays: Any) -> None:
+        (pair, group), member = divmod_(thread.block(0), groups), thread.block(2)
+        if sample is None:
+            fill_group(*arrays, pair, group, thread.block(1), blocks, None)
+            return
+        # The blocks of the groups that a tree did not sample share the rows of those that it did.
+        copied = arrays[-2].count[member]
+        live = jnp.where(copied > 0, divmod_(copied + tile.windows - 1, tile.windows)[0], groups)
+        block, group = divmod_(thread.block(1) * groups + group, live)
+        shares = jnp.clip(divmod_(at_once // (pairs * members), live)[0], blocks, blocks * divmod_(groups, live)[0])
+        thread.when(block < shares + row_ranges.shape[1])(
+            lambda: fill_group(*arrays, pair, group, block, shares, copied > 0)
+        )
+
+    def fill_group(
+        words: Memory,
+        values: Memory,
+        order: Memory,
+        row_ranges: Memory,
+        spans: Any,
+        sample: Any,
+        histograms: Memory,
+        *job_of_block: Any,
     ) -> None:
-        (pair, group), member, lane = divmod_(thread.block(0), groups), thread.block(2), thread.number()
+        (pair, group, block, shares, copied), member, lane = job_of_block, thread.block(2), thread.number()
         table, job = thread.shared(tile.cells), thread.shared(8)
         # The sizes of the nodes are known only on the device, so the first warp of each block works out its share.
-        thread.when(lane < WARP)(lambda: _share_ranges(row_ranges, member, thread.block(1), blocks, tile.step, job))
+        thread.when(lane < WARP)(lambda: _share_ranges(row_ranges, member, block, shares, tile.step, job))
         teamwork.fill(table, 0, tile.threads)
         thread.barrier()
         (begin, size, slot, number), count = job.load_many(0, 4), job[4]
@@ -170,13 +194,16 @@ def _fill(
                 places = [first + place + u * (tile.step // tile.unroll) for u in range(tile.unroll)]
                 return [order.load((member, origin + direction * p), p < size, -1) for p in places]
 
+            def load_word(row: Array) -> Array:
+                index = column if field is None else word_of(field)
+                if sample is None:
+                    return words.load((row, index), row >= 0)
+                word = words.load((row, index), (row >= 0) & ~copied)
+                return word | sample.words.load((member, index >> 3, row, index & 7), (row >= 0) & copied)
+
             def add_rows(first: Array, rows: list[Array]) -> list[Array]:
                 """Adds these rows, and returns those of the next turn."""
-                index = column if field is None else word_of(field)
-                loaded = [
-                    (words.load((row, index), row >= 0), *values.load_many((member, pair, row, 0), 2, row >= 0))
-                    for row in rows
-                ]
+                loaded = [(load_word(row), *values.load_many((member, pair, row, 0), 2, row >= 0)) for row in rows]
                 # The next turn's rows are loaded now, so that their latency hides behind these atomics.
                 following = load_rows(first + count * tile.step)
                 for word, value, other in loaded:
@@ -200,12 +227,14 @@ def _fill(
 
             bin_, cell = divmod_(lane, 2 * tile.windows)
             window = windows.start + group * tile.windows + (cell >> 1)
+            if sample is not None:
+                window = sample.columns.load((member, window), copied, window)
 
             def flush(read: Callable[[Array], Array]) -> None:
                 for k in range(0, tile.cells, tile.threads):
                     total = read(lane + k)
                     index = member, slot, pair, bin_ + k // (2 * tile.windows), window, cell & 1
-                    histograms.add(index, total, total != 0)
+                    histograms.add(index, total, total != 0 if sample is None else (total != 0) & (window >= 0))
 
             if packed_levels is None:
                 add_stretch(number * tile.step, size)
@@ -229,9 +258,8 @@ def _fill(
             thread.loop(number * tile.step, size, add_and_empty, None, reach)
 
     grid = (groups * pairs, max(blocks, (blocks + 1) // 2 + row_ranges.shape[1]), members)
-    return launch(histogram, grid, tile.threads, reads=(words, values, order, row_ranges, spans), updates=[histograms])[
-        0
-    ]
+    reads = words, values, order, row_ranges, spans, sample
+    return launch(histogram, grid, tile.threads, reads=reads, updates=[histograms])[0]
 
 
 def store(_: Launcher, histograms: Array, sums: Array, slots: Array) -> Array:

@@ -80,3 +80,33 @@ def test_packed_sums_of_random_levels(backend):
     values = rng.integers([-15, 0], [16, 31], (1, 1, rows, 2))
     bins = rng.integers(0, [256] * 18 + [1024], (rows, 19))
     compare(backend, Packing(18, (1024,)), bins, values, *whole(rows), 30)
+
+
+@pytest.mark.parametrize(("by_column", "levels"), [(True, None), (False, 30)])
+def test_a_copy_of_the_sampled_columns(backend, by_column, levels):
+    if backend.launch is None:
+        pytest.skip("only the kernels make one")
+    from pallas_kernels.histogram.column_sample import take_columns
+
+    rng, rows, packing = np.random.default_rng(0), 301 if backend.name == "emulated" else 200_003, Packing(90)
+    bins, values = (
+        rng.integers(0, 256, (rows, 90), np.int32),
+        rng.integers([-15, 0], [16, 31], (4, 1, rows, 2), np.int32),
+    )
+    # One column, a part of the room, all of it, and more than it holds.
+    wanted = np.stack([rng.permutation(90) < count for count in (1, 37, 64, 65)])
+    order = np.stack([rng.permutation(rows) for _ in wanted]).astype(np.int32)
+    runs = np.tile(np.int32([[0, rows // 3, 1], [rows // 2, rows // 2, 0]]), (4, 1, 1))
+
+    @jax.jit
+    def accumulate(words, columns, empty):
+        sample = take_columns(backend.launch, words, columns, jax.numpy.asarray(wanted), 64)
+        return backend.accumulate(empty, words, values, order, runs, packing, levels, sample)
+
+    expected = np.zeros((4, 2, 1, 256, packing.windows, 2), np.int32)
+    found = accumulate(packing.pack(bins), bins.T.astype(np.uint8) if by_column else None, expected.copy())
+    for member, node in np.ndindex(4, 2):
+        begin, size, slot = runs[member, node]
+        own, columns = order[member, begin : begin + size], np.flatnonzero(wanted[member] | (member == 3))
+        np.add.at(expected[member, slot, 0], (bins[own][:, columns], columns), values[member, 0, own, None])
+    np.testing.assert_array_equal(np.asarray(found)[..., :90, :], expected[..., :90, :])

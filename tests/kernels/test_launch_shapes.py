@@ -37,6 +37,7 @@ TREES = {
         (MANY, MIXED, {"max_leaves": 20_000, "precision": "exact"}),
         *((2000, NARROW, {"growth": "depthwise", "max_depth": depth}) for depth in (6, 8, 9, 10)),
         (2000, NARROW, {"max_leaves": 255}),
+        (MANY, Layout((256,) * 64), {"max_leaves": 15}),
         (2000, NARROW, {"growth": "symmetric", "max_depth": 9}),
         (2000, NARROW, {"max_leaves": 15, "extra_trees": True, "count_rows": True}),
     ],
@@ -60,6 +61,7 @@ THREADS = {
     "rank_and_select": {128, 256, 512, 1024},
     "make_children": {128, 256},
     "sum_leaves": {1024},
+    "take_columns": {256},
     "tree_shap": {128},
     "walk_forest": {256, 512, 1024},
 }

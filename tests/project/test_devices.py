@@ -49,6 +49,22 @@ def test_many_rows_and_large_trees(settings):
     on_both(lambda: hb.fit(jax.numpy.asarray(x), score > 0, hb.Config(objective="binary", **settings), num_rounds=4))
 
 
+@pytest.mark.parametrize(("rows", "growth"), [(270_001, "leafwise"), (70_001, "symmetric")])
+def test_a_sweep_over_the_share_of_many_columns(rows, growth):
+    x = np.random.default_rng(0).integers(0, 9, (rows, 96)).astype(np.float32)
+    y, hypers = (
+        x[:, ::5].sum(1),
+        hb.grid(hb.Hyper(path_smooth=5 if growth == "leafwise" else None), colsample_bytree=[0.02, 0.4, 0.9]),
+    )
+
+    def sweep():
+        data = hb.dataset(hb.fit_bins(x, categorical=[5]), x, y)
+        state = hb.init(jax.random.key(0), hb.Config(growth=growth, max_leaves=16), data, 4)
+        return jax.vmap(lambda hyper: hb.train(state, data, hyper, 4)[0].model)(hypers)
+
+    assert on_both(sweep).trees.num_leaves.max() == 16
+
+
 @pytest.mark.parametrize(
     ("backend", "name"),
     [

@@ -190,7 +190,9 @@ def test_traced_values_out_of_range_are_flagged_for_their_member_alone():
     hyper, in_range = sweep(shares, counts)
     np.testing.assert_array_equal(in_range, [True, True, False, False, False, False])
     np.testing.assert_array_equal(np.asarray(hyper.min_child_samples)[:2], [2, 0])
-    assert all(getattr(hyper, name).dtype == (np.int32 if RANGES[name].whole else np.float32) for name in ranges_of(hyper))
+    assert all(
+        getattr(hyper, name).dtype == (np.int32 if RANGES[name].whole else np.float32) for name in ranges_of(hyper)
+    )
 
 
 def test_a_sweep_needs_vmap():
