@@ -53,9 +53,3 @@ class Layout:
     def largest(self, categorical: bool) -> int:
         """The most bins of any categorical feature, or of any numeric one."""
         return int(np.array(self.sizes)[self.is_categorical == categorical].max(initial=32))
-
-    def groups(self, categorical: bool) -> dict[int, np.ndarray]:
-        """The categorical or the numeric features as a narrow and a wide group, each under its largest size."""
-        sizes, chosen = np.array(self.sizes), self.is_categorical == categorical
-        groups = (np.flatnonzero(chosen & part).astype(np.int32) for part in (sizes <= WINDOW, sizes > WINDOW))
-        return {int(sizes[features].max()): features for features in groups if len(features)}

@@ -1,87 +1,45 @@
 """From the histograms of a wave's new nodes to each one's best split."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from hessboost_jax._grower import random_cuts
-from hessboost_jax._grower.by_feature import (
-    feature_histogram,
-    narrow_features,
-    side_by_side,
-    winning_subset,
-    with_other_features,
-)
-from hessboost_jax._grower.categories import best_subset, node_gains
 from hessboost_jax._grower.feature_sampling import SAMPLER
-from hessboost_jax._grower.gain import SplitConstraints
+from hessboost_jax._grower.gain import SplitConstraints, SplitGain
 from hessboost_jax._grower.plan import BinnedRows, Plan, TreeParams
 from hessboost_jax._numerics import floats
+from pallas_kernels.feature_search import Chance
 from pallas_kernels.frontier import Children, SplitInfo
 from pallas_kernels.frontier.nodes import Nodes
 from pallas_kernels.runtime.backends import Backend
 from pallas_kernels.runtime.dispatch import over_members
-from pallas_kernels.split_search import as_sums, best_cuts, last_left_bin, missing_goes_left
+from pallas_kernels.split_search import Sums
 
 
-def _draws(plan: Plan, binned: BinnedRows, params: TreeParams, node: Nodes) -> tuple[Array, Array]:
-    """For an extra tree, each feature's draw in this node, and the cut that it picks."""
-    draws = random_cuts.feature_draws(params.features.seed, node.path, plan.layout.num_features)
-    return draws, random_cuts.random_cut(draws, random_cuts.value_bins(binned.edges))
+def _chance(plan: Plan, binned: BinnedRows, seed: Array, nodes: Array) -> Chance:
+    """For one member's extra tree, each feature's draw in each new node, and the cut that it picks."""
+
+    def in_node(path: Array) -> Chance:
+        draws = random_cuts.feature_draws(seed, path, plan.layout.num_features)
+        return Chance(draws, random_cuts.random_cut(draws, random_cuts.value_bins(binned.edges)))
+
+    return jax.vmap(jax.vmap(in_node))(Nodes.of(nodes[: plan.search_width]).path)
 
 
-def _by_feature(
-    plan: Plan,
-    binned: BinnedRows,
-    histograms: Array,
-    params: TreeParams,
-    node: Nodes,
-    constraints: SplitConstraints,
-    narrow: tuple[Array, Array],
-) -> tuple[Array, Array, list[Array]]:
-    """`with_other_features` for one node."""
-    layout, split_gain = plan.layout, plan.split_gain
-    draws, only = _draws(plan, binned, params, node) if plan.config.extra_trees else (None, None)
-
-    def cuts(features: np.ndarray, size: int) -> tuple[Array, Array]:
-        cells = as_sums(side_by_side(layout, histograms, node.slot, features, size), plan.outputs)
-        signs, own = jnp.asarray(plan.signs[None, features]), None if only is None else only[features]
-        return best_cuts(cells, constraints, signs, split_gain, own, lazy=False)
-
-    def subset(feature: Array, size: int, levels: Array) -> tuple[Array, Array, Array]:
-        assert params.categories is not None
-        cells = as_sums(feature_histogram(layout, histograms, node.slot, feature, size), plan.outputs)
-        rules = params.categories, split_gain, plan.config.max_cat_threshold
-        draw, gains = None if draws is None else draws[feature], node_gains(cells, constraints, split_gain)
-        return best_subset(cells, constraints, node.global_count, levels, *rules, draw, gains)
-
-    return with_other_features(layout, binned.level_counts, narrow, cuts, subset)
-
-
-def _value(plan: Plan, histograms: Array, _: TreeParams, node: Nodes, constraints: SplitConstraints) -> Array:
-    """The node's smoothed value. The bins of any feature add up to its total."""
-    cells = feature_histogram(plan.layout, histograms, node.slot, 0, int(plan.layout.sizes[0]))
-    return floats.to_bits(
-        floats.flush(plan.split_gain.smoothed_value(as_sums(cells.sum(1, jnp.int32), 1), constraints))
-    )
-
-
-def _middle(
-    plan: Plan, histograms: Array, _: TreeParams, node: Nodes, constraints: SplitConstraints, best: SplitInfo
-) -> Array:
-    """The mean of the split's two leaf values, which bounds each side's later leaves in a monotone feature."""
-    cells = feature_histogram(plan.layout, histograms, node.slot, best.feature, plan.layout.largest(categorical=False))
-    bins = jnp.arange(cells.shape[1], dtype=jnp.int32)
-    goes_left = jnp.where(bins == 0, missing_goes_left(best.cut) == 1, bins <= last_left_bin(best.cut))
-    left, total = (as_sums(x.sum(1, jnp.int32), 1) for x in (jnp.where(goes_left[None, :, None], cells, 0), cells))
-    left_value, right_value = plan.split_gain.values(left, total, constraints)
-    middle = jnp.clip(floats.mul(left_value + right_value, 0.5), constraints.low, constraints.high)
-    return floats.to_bits(floats.flush(middle))
+def _values(split_gain: SplitGain, left: Sums, total: Sums, limits: Sequence[Array]) -> dict[str, Array]:
+    """The fields of `Nodes` that only monotone constraints and path smoothing need."""
+    constraints, values = SplitConstraints(*limits), {}
+    if split_gain.monotone:
+        # The mean of the two leaf values bounds each side's later leaves in a monotone feature.
+        left_value, right_value = split_gain.values(left, total, constraints)
+        values["middle"] = jnp.clip(floats.mul(left_value + right_value, 0.5), constraints.low, constraints.high)
+    if constraints.smoothing is not None:
+        values["value"] = split_gain.smoothed_value(total, constraints)
+    return {name: floats.to_bits(floats.flush(value)) for name, value in values.items()}
 
 
 def best_splits(
@@ -92,37 +50,27 @@ def best_splits(
     params: TreeParams,
     children: Children,
     allowed: Array | None,
-) -> tuple[Array, SplitInfo, Array | None]:
+) -> tuple[Array, SplitInfo]:
     """Searches the new nodes of all members, once the smaller siblings' histograms are built.
 
     `allowed` is bool[members, search_width, 2, features], from interaction constraints; or None.
 
     Returns:
-        The histograms, with the larger siblings' too; each node's best split; and with categorical features, the bit
-        set of the levels that it sends left.
+        The histograms, with the larger siblings' too; and each node's best split.
     """
-    layout = plan.layout
-
-    def per_node(function: Callable[..., Any], *by_node: Any) -> Any:
-        def member(histograms: Array, params: TreeParams, nodes: Array, numbers: Array, *rest: Any) -> Any:
-            own = Nodes.of(nodes[: plan.search_width]), SplitConstraints(*jnp.moveaxis(numbers, -1, 0))
-            return jax.vmap(jax.vmap(functools.partial(function, histograms, params)))(*own, *rest)
-
-        return over_members(member)(histograms, params, children.nodes, children.constraints, *by_node)
-
-    only, narrow = None, narrow_features(layout)
+    features, chance, only, subsets = plan.features, None, None, None
     if plan.config.extra_trees:
-        only = per_node(lambda _, params, node, __: _draws(plan, binned, params, node)[1][narrow])
-    signs = jnp.asarray(plan.signs[narrow])
+        chance = over_members(functools.partial(_chance, plan, binned))(params.features.seed, children.nodes)
+        only = chance.only[..., features.narrow] if plan.layout.packing.wide else chance.only
+    signs = jnp.asarray(plan.signs[features.narrow])
     histograms, gains, cuts = backend.search(
         histograms, children.pairs, children.constraints, signs, plan.split_gain, plan.outputs, only
     )
-    subsets: list[Array] = []
-    if layout.categorical or layout.packing.wide:
-        gains, cuts, subsets = per_node(functools.partial(_by_feature, plan, binned), (gains, cuts))
-    best = backend.best_feature(SAMPLER, params.features, children.nodes, gains, cuts, allowed)
-    if plan.split_gain.monotone:
-        best = best._replace(middle=per_node(functools.partial(_middle, plan), best))
-    if params.constraints.smoothing is not None:
-        best = best._replace(value=per_node(functools.partial(_value, plan)))
-    return histograms, best, winning_subset(plan, subsets, best.feature) if subsets else None
+    if len(features.others):
+        given = (gains, cuts), jnp.asarray(plan.signs), binned.level_counts, params.categories, chance
+        gains, cuts, subsets = backend.search_features(features, plan.search_rules, histograms, children, *given)
+    best = backend.best_feature(SAMPLER, params.features, children.nodes, gains, cuts, allowed, subsets)
+    if plan.split_gain.monotone or params.constraints.smoothing is not None:
+        formula = functools.partial(_values, plan.split_gain)
+        best = best._replace(**backend.split_values(features, histograms, children, best, formula))
+    return histograms, best

@@ -55,6 +55,7 @@ def initial_frontier(plan: Plan, params: TreeParams, rows: Array) -> Frontier:
         first_pair=jnp.int32(0),
         new_pairs=jnp.int32(1),
         can_grow=can_grow,
+        categories=jnp.zeros((plan.nodes, plan.category_words), jnp.int32) if plan.category_words else None,
     )
 
 

@@ -62,11 +62,11 @@ def _in_one_call(plan: Plan, backend: backends.Backend) -> bool:
 def _by_waves(
     plan: Plan, backend: backends.Backend, binned: BinnedRows, inputs: TreeInputs
 ) -> tuple[BinnedTree, Array]:
-    frontier, extras, partition = run_waves(plan, backend, binned, inputs.values, inputs.active, inputs.params)
-    tree, leaf_of = over_members(functools.partial(read_frontier, plan))(frontier, extras)
+    frontier, partition = run_waves(plan, backend, binned, inputs.values, inputs.active, inputs.params)
+    tree, leaf_of = over_members(functools.partial(read_frontier, plan))(frontier)
     rules = node_rules(plan)
     field, rule = rules.routing(rules.tables, Nodes.of(frontier.table), frontier.child > 0)
-    node = backend.locate(partition, binned.words, Splits(frontier.child, field, rule, extras.categories))
+    node = backend.locate(partition, binned.words, Splits(frontier.child, field, rule, frontier.categories))
     return tree, jnp.take_along_axis(leaf_of, node, 1, mode="promise_in_bounds")
 
 

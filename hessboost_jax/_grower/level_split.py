@@ -13,18 +13,12 @@ import numpy as np
 from jax import Array
 
 from hessboost_jax._grower import random_cuts
-from hessboost_jax._grower.by_feature import (
-    feature_histogram,
-    narrow_features,
-    side_by_side,
-    winning_subset,
-    with_other_features,
-)
-from hessboost_jax._grower.categories import best_subset, node_gains
 from hessboost_jax._grower.feature_sampling import SAMPLER
-from hessboost_jax._grower.gain import SplitConstraints
 from hessboost_jax._grower.plan import BinnedRows, Plan, TreeParams
 from hessboost_jax._numerics import floats
+from pallas_kernels.best_feature import Subsets
+from pallas_kernels.feature_search.xla import feature_histogram, side_by_side, with_other_features
+from pallas_kernels.feature_search.xla_subsets import best_subset, node_gains
 from pallas_kernels.frontier import Children, SplitInfo
 from pallas_kernels.frontier.nodes import Nodes
 from pallas_kernels.level_search import best_level_cuts, sum_level
@@ -54,9 +48,9 @@ def _bonus(
 
 def _by_feature(
     plan: Plan, binned: BinnedRows, histograms: Array, params: TreeParams, children: Children, narrow: Any
-) -> tuple[Array, Array, list[Array]]:
+) -> tuple[Array, Array, Array | None]:
     """`with_other_features` for one member's level."""
-    layout, split_gain, limits, live = plan.layout, plan.split_gain, children.constraints, children.pairs[:, 0] >= 0
+    rules, limits, live = plan.search_rules, children.constraints, children.pairs[:, 0] >= 0
     nodes, last = Nodes.of(children.nodes[: plan.search_width]), len(histograms) - 1
 
     def level_and_whole(read: Any) -> tuple[Sums, Sums]:
@@ -64,17 +58,17 @@ def _by_feature(
         return by_node, as_sums(-read(last), plan.outputs)
 
     def cuts(features: np.ndarray, size: int) -> tuple[Array, Array]:
-        cells = level_and_whole(lambda slot: side_by_side(layout, histograms, slot, features, size))
+        cells = level_and_whole(lambda slot: side_by_side(plan.features, histograms, slot, features, size))
         signs, bonus = jnp.asarray(plan.signs[None, features]), _bonus(plan, binned, features, size, params, children)
-        return best_level_cuts(*cells, limits, live, signs, bonus, split_gain)
+        return best_level_cuts(*cells, limits, live, signs, bonus, rules.score)
 
     def subset(feature: Array, size: int, levels: Array) -> tuple[Array, Array, Array]:
         assert params.categories is not None
-        by_node, whole = level_and_whole(lambda slot: feature_histogram(layout, histograms, slot, feature, size))
+        by_node, whole = level_and_whole(lambda slot: feature_histogram(plan.features, histograms, slot, feature, size))
 
         def gains(*candidates: Any) -> Array:
             def in_node(cells: Sums, own: Array) -> Array:
-                return node_gains(cells, SplitConstraints(*own), split_gain)(*candidates)
+                return node_gains(rules, cells, list(own))(*candidates)
 
             return sum_level(jax.vmap(jax.vmap(in_node))(by_node, limits), live)
 
@@ -82,10 +76,9 @@ def _by_feature(
         rows = jnp.where(live[:, None], nodes.global_count, 0).sum(dtype=jnp.int32)
         rows = jnp.where(nodes.depth[0, 0] == 0, nodes.global_count[0, 0], rows)
         draw = _chance(plan, params, children)[0][feature] if plan.config.extra_trees else None
-        rules = params.categories, split_gain, plan.config.max_cat_threshold
-        return best_subset(whole, params.constraints, rows, levels, *rules, draw, gains)
+        return best_subset(rules, params.categories, whole, params.constraints, rows, levels, draw, gains)
 
-    return with_other_features(layout, binned.level_counts, narrow, cuts, subset)
+    return with_other_features(plan.features, binned.level_counts, narrow, cuts, subset)
 
 
 def _merits(plan: Plan, params: TreeParams, children: Children, gains: Array) -> Array:
@@ -100,7 +93,8 @@ def _for_every_node(plan: Plan, children: Children, best: SplitInfo, gains: Arra
     merit, feature, cut = (field[0, 0] for field in best[:3])
     gain = floats.scale(gains[feature], -Nodes.of(children.nodes[0, 0]).depth)
     gain = jnp.where(merit > 0, floats.to_bits(jnp.maximum(gain, floats.TINY)), merit)
-    return SplitInfo(*(jnp.broadcast_to(field, (plan.search_width, 2)) for field in (gain, feature, cut)))
+    level = SplitInfo(gain, feature, cut, categories=None if best.categories is None else best.categories[0, 0])
+    return jax.tree.map(lambda field: jnp.broadcast_to(field, (plan.search_width, 2, *field.shape)), level)
 
 
 def level_splits(
@@ -111,24 +105,25 @@ def level_splits(
     params: TreeParams,
     children: Children,
     allowed: Array | None,
-) -> tuple[Array, SplitInfo, Array | None]:
+) -> tuple[Array, SplitInfo]:
     """As `best_splits`, with one split for all of a member's new nodes. The leftmost node samples the features."""
-    layout, narrow = plan.layout, narrow_features(plan.layout)
+    narrow, words = plan.features.narrow, None
     bonus = over_members(functools.partial(_bonus, plan, binned, narrow, WINDOW))(params, children)
     signs = jnp.asarray(plan.signs[narrow])
     histograms, gains, cuts = backend.search_level(
         histograms, children.pairs, children.constraints, signs, bonus, plan.split_gain, plan.outputs
     )
-    subsets: list[Array] = []
-    if layout.categorical or layout.packing.wide:
+    if len(plan.features.others):
         by_feature = over_members(functools.partial(_by_feature, plan, binned))
-        gains, cuts, subsets = by_feature(histograms, params, children, (gains, cuts))
+        gains, cuts, words = by_feature(histograms, params, children, (gains, cuts))
     merits = over_members(functools.partial(_merits, plan))(params, children, gains)
-    as_pair = (jnp.broadcast_to(x[:, None, None], (len(x), 1, 2, x.shape[1])) for x in (merits, cuts))
+
+    def as_pair(x: Array) -> Array:
+        return jnp.broadcast_to(x[:, None, None], (len(x), 1, 2, x.shape[1]))
+
     first = None if allowed is None else allowed[:, :1]
-    best = backend.best_feature(SAMPLER, params.features, children.nodes, *as_pair, first)
-    bits = None
-    if subsets:
-        bits = winning_subset(plan, subsets, best.feature[:, 0, 0])
-        bits = jnp.broadcast_to(bits[:, None, None], (len(bits), plan.search_width, 2, plan.category_words))
-    return histograms, over_members(functools.partial(_for_every_node, plan))(children, best, gains), bits
+    subsets = None if words is None else Subsets(as_pair(words), plan.features.word_ranges())
+    best = backend.best_feature(
+        SAMPLER, params.features, children.nodes, as_pair(merits), as_pair(cuts), first, subsets
+    )
+    return histograms, over_members(functools.partial(_for_every_node, plan))(children, best, gains)

@@ -11,7 +11,7 @@ from jax import Array
 
 from hessboost_jax._data.layout import Layout
 from hessboost_jax._grower import feature_sampling, random_cuts
-from hessboost_jax._grower.categories import CategoryParams
+from hessboost_jax._grower.categories import search_rules
 from hessboost_jax._grower.gain import SplitConstraints, SplitGain
 from hessboost_jax._grower.quantise import Precision, Quantised
 from hessboost_jax._numerics import floats
@@ -19,6 +19,7 @@ from hessboost_jax._numerics.collectives import Axis
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
 from pallas_kernels.best_feature import FeatureSample
+from pallas_kernels.feature_search import CategoryParams, Features, SearchRules
 from pallas_kernels.frontier import Sizes
 from pallas_kernels.packing import WINDOW
 
@@ -112,6 +113,10 @@ class Plan:
         return self.layout.largest(True) // 32 if self.layout.categorical else 0
 
     @functools.cached_property
+    def features(self) -> Features:
+        return Features(np.array(self.layout.sizes), self.layout.first_windows, self.layout.is_categorical)
+
+    @functools.cached_property
     def signs(self) -> np.ndarray:
         """Each feature's monotone constraint."""
         return np.array(self.config.monotone_constraints or [0] * self.layout.num_features, np.float32)
@@ -125,6 +130,10 @@ class Plan:
     @property
     def split_gain(self) -> SplitGain:
         return SplitGain(self.precision, self.outputs, bool(self.signs.any()))
+
+    @property
+    def search_rules(self) -> SearchRules:
+        return search_rules(self.split_gain, self.config.max_cat_threshold)
 
 
 class BinnedRows(NamedTuple):

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from hessboost_jax._grower.plan import Plan
-from hessboost_jax._grower.waves import NodeExtras
 from hessboost_jax._numerics import floats
 from pallas_kernels.frontier import Frontier
 from pallas_kernels.frontier.nodes import Nodes
@@ -35,7 +34,7 @@ class BinnedTree(NamedTuple):
     depth: Array
 
 
-def read_frontier(plan: Plan, frontier: Frontier, extras: NodeExtras) -> tuple[BinnedTree, Array]:
+def read_frontier(plan: Plan, frontier: Frontier) -> tuple[BinnedTree, Array]:
     """The tree that the ranks describe, and the leaf that each node lies in."""
     nodes, number, kept = Nodes.of(frontier.table), jnp.arange(plan.nodes, dtype=jnp.int32), frontier.rank < UNRANKED
     owner = nodes.owner
@@ -73,7 +72,7 @@ def read_frontier(plan: Plan, frontier: Frontier, extras: NodeExtras) -> tuple[B
         nodes.uses_cat_l2,
         nodes.depth,
     )
-    categories = None if extras.categories is None else jnp.where(gain[:, None] > 0, extras.categories[node], 0)
+    categories = None if frontier.categories is None else jnp.where(gain[:, None] > 0, frontier.categories[node], 0)
     gain, low, high = map(floats.from_bits, (gain, low, high))
     return BinnedTree(
         feature, cut, left, right, gain, categories, rows, low, high, uses_cat_l2, splits + 1, depth.max()

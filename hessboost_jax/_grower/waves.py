@@ -7,7 +7,6 @@ frontier, selects its first few nodes, and partitions their rows. Every array ha
 import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -25,23 +24,14 @@ from pallas_kernels.runtime.backends import Backend
 from pallas_kernels.runtime.dispatch import over_members
 
 
-class NodeExtras(NamedTuple):
-    """What only some plans keep of each node.
+class _Growth(NamedTuple):
+    """The loop's carry. The counts are int32[width, 2]: each new node's active rows on this device, and on all.
 
-    Attributes:
-        categories: int32[nodes, words], the levels that its best split sends left; or None.
-        interaction_sets: bool[nodes, sets], those that hold every feature on the node's path; or None.
+    `interaction_sets` is bool[nodes, sets], those that hold every feature on a node's path; or None.
     """
 
-    categories: Array | None
-    interaction_sets: Array | None
-
-
-class _Growth(NamedTuple):
-    """The loop's carry. The counts are int32[width, 2]: each new node's active rows on this device, and on all."""
-
     frontier: Frontier
-    extras: NodeExtras
+    interaction_sets: Array | None
     partition: RowPartition
     histograms: Array
     local_counts: Array
@@ -91,15 +81,11 @@ def _with_smaller_children(
 def _before_first_wave(plan: Plan, backend: Backend, active: Array, params: TreeParams) -> _Growth:
     (members, length), count = active.shape, psum(active.sum(1, dtype=jnp.int32), plan.axis)
     sets = plan.interaction_sets
-    extras = NodeExtras(
-        jnp.zeros((members, plan.nodes, plan.category_words), jnp.int32) if plan.category_words else None,
-        None if sets is None else jnp.ones((members, plan.nodes, len(sets)), bool),
-    )
     # The root's row range is the whole list, with gaps for inactive rows, so no pass is spent on compacting it.
     local_counts = jnp.full((members, plan.width, 2), length, jnp.int32)
     return _Growth(
         frontier=over_members(functools.partial(initial_frontier, plan))(params, count),
-        extras=extras,
+        interaction_sets=None if sets is None else jnp.ones((members, plan.nodes, len(sets)), bool),
         partition=backend.start(active, plan.nodes),
         histograms=jnp.zeros((members, *plan.histograms_shape), jnp.int32),
         local_counts=local_counts,
@@ -115,7 +101,7 @@ def _with_last_children(rules: NodeRules, frontier: Frontier, *counts: Array) ->
 
 def run_waves(
     plan: Plan, backend: Backend, binned: BinnedRows, values: Array, active: Array, params: TreeParams
-) -> tuple[Frontier, NodeExtras, RowPartition]:
+) -> tuple[Frontier, RowPartition]:
     """Grows a tree for each member. Returns the frontiers, with every node in the table, and where the rows are."""
     rules, words, backend = node_rules(plan), binned.words, _for_sampled_columns(plan, backend, binned, params)
 
@@ -124,27 +110,18 @@ def run_waves(
         children = backend.make_children(plan.sizes, rules, frontier, params.constraints, *counts)
         histograms = _with_smaller_children(plan, backend, words, values, now, children)
 
-        sets = allowed = None
+        known, allowed = now.interaction_sets, None
         if plan.interaction_sets is not None:
-            known = now.extras.interaction_sets
             sets = over_members(functools.partial(_interaction_sets, plan))(frontier, known, children.nodes)
             allowed = (sets[..., None] & plan.interaction_sets[None, None, None]).any(-2)
+            known = over_members(write_pairs)(known, frontier.first_pair, sets)
         search = level_splits if plan.symmetric else best_splits
-        histograms, best, subsets = search(plan, backend, binned, histograms, params, children, allowed)
-        extras = jax.tree.map(
-            lambda old, new: over_members(write_pairs)(old, frontier.first_pair, new),
-            now.extras,
-            NodeExtras(subsets, sets),
-        )
+        histograms, best = search(plan, backend, binned, histograms, params, children, allowed)
 
         size_limits = params.max_depth, params.max_leaves
         frontier, splits = backend.rank_and_select(plan.sizes, rules, frontier, size_limits, children.nodes, best)
-        if extras.categories is not None:
-            splits = splits._replace(
-                categories=over_members(lambda bits, at: bits[at])(extras.categories, frontier.parent_ids)
-            )
         partition, local_counts = backend.route(now.partition, words, splits, binned.columns)
-        return _Growth(frontier, extras, partition, histograms, local_counts, psum(local_counts, plan.axis))
+        return _Growth(frontier, known, partition, histograms, local_counts, psum(local_counts, plan.axis))
 
     end = _before_first_wave(plan, backend, active, params)
     if plan.by_depth:
@@ -153,4 +130,4 @@ def run_waves(
     else:
         end = lax.while_loop(lambda now: now.frontier.can_grow.any(), wave, end)
     finish = over_members(functools.partial(_with_last_children, rules))
-    return finish(end.frontier, end.local_counts, end.global_counts), end.extras, end.partition
+    return finish(end.frontier, end.local_counts, end.global_counts), end.partition

@@ -1,11 +1,12 @@
 """Samples each new node's features, by its depth and then for itself, and picks the one with the highest gain.
 
-    best_feature(sampler, sample, nodes, gains, cuts, allowed=None) -> SplitInfo of int32[members, width, 2]
+    best_feature(sampler, sample, nodes, gains, cuts, allowed=None, subsets=None) -> SplitInfo of [members, width, 2]
 
 sample: A `FeatureSample` with a leading axis of members.
 nodes: int32[members, width or more, 2, fields of Nodes].
 gains, cuts: float32 and int32[members, width, 2, features], each feature's best split.
 allowed: bool, of the same shape. It narrows the sample by depth before the node's own is drawn.
+subsets: With categories, `Subsets` of the same nodes. The winner's bit set is padded with zeros to the longest.
 
 Of equal gains, the lowest feature wins. Where no sampled feature has a gain, the feature and the cut mean nothing.
 """
@@ -13,6 +14,7 @@ Of equal gains, the lowest feature wins. Where no sampled feature has a gain, th
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 from jax import Array
 
 
@@ -37,3 +39,19 @@ class FeatureSample(NamedTuple):
     depth_share: Array
     node_share: Array
     seed: Array
+
+
+class Subsets(NamedTuple):
+    """For each categorical feature, the bit set of the bins that its best split sends left.
+
+    Attributes:
+        words: int32[..., words], all of a node's bit sets.
+        ranges: int32[features, 2], each feature's first word and its number of words, which is 0 for a numeric one.
+    """
+
+    words: Array
+    ranges: np.ndarray
+
+    @property
+    def longest(self) -> int:
+        return int(self.ranges[:, 1].max())

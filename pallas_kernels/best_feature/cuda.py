@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.best_feature import FeatureSample, Sampler
+from pallas_kernels.best_feature import FeatureSample, Sampler, Subsets
 from pallas_kernels.frontier import SplitInfo
 from pallas_kernels.frontier.nodes import Nodes
 from pallas_kernels.runtime.simt import Launcher, thread
@@ -48,6 +48,15 @@ def _subsample(sampler: Sampler, features: int, is_candidate: Test, share: Array
     return jax.jit(lambda feature: is_candidate(feature) & (sampler.draw(seed, feature) <= limit))
 
 
+def _copy_subset(words: Memory, ranges: Memory, node: tuple[Array, ...], feature: Array, target: Memory) -> None:
+    first, count = ranges.load_many((feature, 0), 2)
+
+    def copy(word: Array, _: None) -> None:
+        target[*node, word] = words.load((*node, first + word), word < count)
+
+    thread.loop(thread.number() & (WARP - 1), target.shape[-1], copy, None, WARP)
+
+
 def best_feature(
     launch: Launcher,
     sampler: Sampler,
@@ -56,11 +65,14 @@ def best_feature(
     gains: Array,
     cuts: Array,
     allowed: Array | None = None,
+    subsets: Subsets | None = None,
 ) -> SplitInfo:
     """See the package."""
     members, width, _, features = gains.shape
 
-    def best_feature(sample: Any, nodes: Memory, gains: Memory, cuts: Memory, allowed: Memory | None, out: Any) -> None:
+    def best_feature(
+        sample: Any, nodes: Memory, gains: Memory, cuts: Memory, allowed: Memory | None, subsets: Any, out: Any
+    ) -> None:
         member, lane = thread.block(1), thread.number() & (WARP - 1)
         number = thread.block(0) * (_THREADS // WARP) + (thread.number() >> 5)
         # Spare warps repeat the last pair, as every lane must reach the warp's reductions.
@@ -94,10 +106,19 @@ def best_feature(
         top = thread.across_warp("max", gain)
         winner = thread.across_warp("min", jnp.where(gain == top, feature, features))
         # Feature f belongs to lane f % 32, which is how a shuffle reads its source.
-        for memory, value in zip(out, (top, winner, thread.shuffle(cut, winner)), strict=True):
+        for memory, value in zip(out[:3], (top, winner, thread.shuffle(cut, winner)), strict=True):
             memory.store(node, value, mask=(lane == 0) & (number < 2 * width))
+        if subsets is not None:
+            thread.when(number < 2 * width)(lambda: _copy_subset(subsets[0], subsets[1], node, winner, out.categories))
 
-    result = [jax.ShapeDtypeStruct((members, width, 2), jnp.int32)] * 3
-    grid = (-(-2 * width * WARP // _THREADS), members)
-    found = launch(best_feature, grid, _THREADS, reads=(sample, nodes, gains, cuts, allowed), makes=[result])[0]
-    return SplitInfo(*found)
+    def by_node(*shape: int) -> Any:
+        return jax.ShapeDtypeStruct((members, width, 2, *shape), jnp.int32)
+
+    result, bit_sets = SplitInfo(by_node(), by_node(), by_node()), None
+    if subsets is not None:
+        result, bit_sets = (
+            result._replace(categories=by_node(subsets.longest)),
+            (subsets.words, jnp.asarray(subsets.ranges)),
+        )
+    grid, reads = (-(-2 * width * WARP // _THREADS), members), (sample, nodes, gains, cuts, allowed, bit_sets)
+    return launch(best_feature, grid, _THREADS, reads=reads, makes=[result])[0]

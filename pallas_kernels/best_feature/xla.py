@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.best_feature import FeatureSample, Sampler
+from pallas_kernels.best_feature import FeatureSample, Sampler, Subsets
 from pallas_kernels.frontier import SplitInfo
 from pallas_kernels.frontier.nodes import Nodes
 from pallas_kernels.runtime.dispatch import over_members
@@ -41,12 +41,25 @@ def _for_node(
     return SplitInfo(lax.bitcast_convert_type(gain, jnp.int32), feature, jnp.where(features == feature, cuts, 0).max())
 
 
+def _winning_subset(subsets: Subsets, feature: Array) -> Array:
+    own = jnp.asarray(subsets.ranges)[feature]
+    word = lax.broadcasted_iota(jnp.int32, (*feature.shape, subsets.longest), feature.ndim)
+    return jnp.where(word < own[..., 1:], jnp.take_along_axis(subsets.words, own[..., :1] + word, -1, mode="clip"), 0)
+
+
 def best_feature(
-    sampler: Sampler, sample: FeatureSample, nodes: Array, gains: Array, cuts: Array, allowed: Array | None = None
+    sampler: Sampler,
+    sample: FeatureSample,
+    nodes: Array,
+    gains: Array,
+    cuts: Array,
+    allowed: Array | None = None,
+    subsets: Subsets | None = None,
 ) -> SplitInfo:
     """See the package."""
 
     def member(sample: FeatureSample, nodes: Array, *by_node: Any) -> SplitInfo:
         return jax.vmap(jax.vmap(functools.partial(_for_node, sampler, sample)))(Nodes.of(nodes), *by_node)
 
-    return over_members(member)(sample, nodes[:, : gains.shape[1]], gains, cuts, allowed)
+    best = over_members(member)(sample, nodes[:, : gains.shape[1]], gains, cuts, allowed)
+    return best if subsets is None else best._replace(categories=_winning_subset(subsets, best.feature))

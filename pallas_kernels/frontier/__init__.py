@@ -79,6 +79,7 @@ class Frontier(NamedTuple):
         first_pair: The first new pair.
         new_pairs: How many pairs are new.
         can_grow: Whether another wave could change the tree.
+        categories: int32[nodes, words], the bit set of the levels that each node's best split sends left; or None.
     """
 
     table: Array
@@ -90,6 +91,7 @@ class Frontier(NamedTuple):
     first_pair: Array
     new_pairs: Array
     can_grow: Array
+    categories: Array | None
 
 
 class Children(NamedTuple):
@@ -102,16 +104,18 @@ class Children(NamedTuple):
 
 
 class SplitInfo(NamedTuple):
-    """The fields of `Nodes` that the search fills. The last two are None where nothing needs them."""
+    """The fields of `Nodes` that the search fills, and `Frontier.categories`. Those that nothing needs are None."""
 
     gain: Array
     feature: Array
     cut: Array
     middle: Array | None = None
     value: Array | None = None
+    categories: Array | None = None
 
     def fields(self) -> dict[str, Any]:
-        return {name: value for name, value in self._asdict().items() if value is not None}
+        """Those of `Nodes`."""
+        return {name: value for name, value in self._asdict().items() if value is not None and name in Nodes._fields}
 
 
 class RowRange(NamedTuple):

@@ -1,5 +1,6 @@
 """The frontier as two kernels, with a block for each member. XLA would launch some thirty of its own a wave."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -80,7 +81,7 @@ def make_children(
     constraints: Any = jax.ShapeDtypeStruct((members, width, 2, len(jax.tree.leaves(root))), jnp.float32)
     triples = _integers(members, width, 3)
     result = Children(_integers(members, sizes.width, 2, _FIELDS), triples, triples, constraints)
-    needed = frontier._replace(table=None, rank=None, child=None)  # type: ignore[arg-type]
+    needed = frontier._replace(table=None, rank=None, child=None, categories=None)  # type: ignore[arg-type]
     reads = needed, rules.tables, root, (local_counts, global_counts)
     return launch(make_children, (members,), block_size(sizes.width), reads=reads, makes=[result])[0]
 
@@ -158,6 +159,11 @@ def _rank(
     return old, jnp.where(is_free, old_by_rank[old_rank], new_by_rank[own])
 
 
+def _copy_bit_sets(count: Array, words: int, threads: int, copy: Callable[[Array, Array], None]) -> None:
+    """Shares `copy(bit set, word)` between the block's threads."""
+    thread.loop(thread.number(), count * words, lambda at, _: copy(*thread.divmod_(at, words)), None, threads)
+
+
 def rank_and_select(
     launch: Launcher,
     sizes: Sizes,
@@ -175,11 +181,22 @@ def rank_and_select(
         return xla.rank_and_select(sizes, rules, frontier, size_limits, nodes, best)
     # Best-first ranking gives each new node four threads or more.
     threads = block_size(max(sizes.leaves, (2 if sizes.depthwise else 8) * sizes.width))
+    words = 0 if frontier.categories is None else frontier.categories.shape[-1]
 
     def rank_and_select(tables: Any, size_limits: Any, nodes: Memory, best: Any, frontier: Any, wave: Any) -> None:
         member, own, selected = thread.block(0), thread.number(), thread.shared(threads, 2)
         max_depth, max_leaves = (limit[member] for limit in size_limits)
         first_pair, new_pairs = frontier.first_pair[member], frontier.new_pairs[member]
+
+        def keep_word(new: Array, word: Array) -> None:
+            frontier.categories[member, 2 * first_pair + new, word] = best.categories[member, new >> 1, new & 1, word]
+
+        def list_word(place: Array, word: Array) -> None:
+            wave.categories[member, place, word] = frontier.categories[member, selected[place, 0], word]
+
+        if words:
+            # The barriers of the ranking come between this and `list_word`.
+            _copy_bit_sets(2 * jnp.minimum(new_pairs, sizes.search_width), words, threads, keep_word)
         old, node = _rank(sizes, threads, frontier, nodes, best, first_pair, wave)
         frontier.rank.store((member, old), UNRANKED, mask=old >= 0)
         ranked, first_pair = (node >= 0) & (own < max_leaves - 1), first_pair + new_pairs
@@ -197,6 +214,8 @@ def rank_and_select(
         searchable = used & children_may_split(parent, rank, max_depth, max_leaves)
         frontier.child.store((member, parent_id), 2 * (first_pair + own), mask=used)
         wave.place.store((member, parent_id), own, mask=used)
+        if words:
+            _copy_bit_sets(new_pairs, words, threads, list_word)
 
         @thread.when(own < sizes.width)
         def list_split() -> None:
@@ -215,7 +234,8 @@ def rank_and_select(
             memory.store(member, value, mask=own == 0)
 
     members = len(nodes)
-    wave = Wave(_integers(members, sizes.width, 4), None, _integers(members, sizes.nodes), _integers(members))
+    categories = _integers(members, sizes.width, words) if words else None
+    wave = Wave(_integers(members, sizes.width, 4), categories, _integers(members, sizes.nodes), _integers(members))
     reads = rules.tables, size_limits, nodes, best
     frontier, wave = launch(rank_and_select, (members,), threads, reads=reads, updates=[frontier], makes=[wave])
     return frontier, wave

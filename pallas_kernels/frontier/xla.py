@@ -71,6 +71,8 @@ def _rank(sizes: Sizes, frontier: Frontier, max_leaves: Array, matrix: Array, be
         old = Nodes.of(frontier.table)
         rank, new_rank = order.insert(frontier.rank, old.gain, old.parent, nodes.gain.ravel(), nodes.parent.ravel())
     rank = write_pairs(rank, first_pair, new_rank.reshape(width, 2))
+    if frontier.categories is not None and best.categories is not None:
+        frontier = frontier._replace(categories=write_pairs(frontier.categories, first_pair, best.categories))
     return frontier._replace(
         table=write_pairs(frontier.table, first_pair, jnp.concatenate([nodes.matrix(), matrix[width:]])),
         rank=jnp.where(rank < max_leaves - 1, rank, UNRANKED),
@@ -99,4 +101,5 @@ def _select(
         new_pairs=used.sum(dtype=jnp.int32),
         can_grow=searchable.any() | (waiting & (place < 0)).any(),
     )
-    return frontier, Wave(splits, None, place, 2 * first_pair)
+    categories = None if frontier.categories is None else frontier.categories[picked]
+    return frontier, Wave(splits, categories, place, 2 * first_pair)

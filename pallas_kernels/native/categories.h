@@ -1,4 +1,5 @@
-// The best split of a categorical feature, as hessboost_jax/_grower/categories.py finds it.
+// The best split of a categorical feature, as pallas_kernels/feature_search finds it by the formulas of
+// hessboost_jax/_grower/categories.py.
 #pragma once
 
 #include <optional>

@@ -21,8 +21,10 @@ _OPERATIONS = {
     "frontier": ("make_children", "rank_and_select"),
     "histogram": ("accumulate", "store"),
     "split_search": ("search",),
+    "feature_search": ("search_features",),
     "level_search": ("search_level",),
     "best_feature": ("best_feature",),
+    "split_values": ("split_values",),
     "routing": ("start", "route", "locate"),
     "leaf_sums": ("leaf_sums",),
     "forest": ("add_rounds", "leaf_indices"),
@@ -45,8 +47,10 @@ class Backend(NamedTuple):
     accumulate: Callable[..., Any]
     store: Callable[..., Any]
     search: Callable[..., Any]
+    search_features: Callable[..., Any]
     search_level: Callable[..., Any]
     best_feature: Callable[..., Any]
+    split_values: Callable[..., Any]
     rank_and_select: Callable[..., Any]
     start: Callable[..., Any]
     route: Callable[..., Any]

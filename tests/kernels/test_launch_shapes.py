@@ -39,7 +39,7 @@ TREES = {
         (2000, NARROW, {"max_leaves": 255}),
         (MANY, Layout((256,) * 64), {"max_leaves": 15}),
         (2000, NARROW, {"growth": "symmetric", "max_depth": 9}),
-        (2000, NARROW, {"max_leaves": 15, "extra_trees": True, "count_rows": True}),
+        (2000, Layout((256, 32), (1,)), {"max_leaves": 15, "extra_trees": True, "count_rows": True}),
     ],
     HOPPER: [(MANY, NARROW, {"max_leaves": 255})],
 }
@@ -58,6 +58,8 @@ THREADS = {
     "best_level_cuts": {256},
     "route_rows": {512},
     "search_splits": {256},
+    "search_features": {128, 256},
+    "split_values": {128, 256},
     "rank_and_select": {128, 256, 512, 1024},
     "make_children": {128, 256},
     "sum_leaves": {1024},

@@ -1,13 +1,16 @@
 """Steps that all the threads of a warp, or of a block, take together."""
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels.runtime.simt import thread
 from pallas_kernels.runtime.simt.thread import WARP, Memory
+
+T = TypeVar("T")
 
 
 def fill(memory: Memory, value: int, threads: int) -> None:
@@ -25,12 +28,52 @@ def warp_running_sum(value: Array, stride: int = 1) -> Array:
     return value
 
 
+def warp_running_sums(values: T) -> T:
+    """`warp_running_sum` of each scalar of a pytree. Jitted, it is traced once."""
+    return jax.tree.map(jax.jit(warp_running_sum), values)
+
+
+def sums_before(values: T, threads: int) -> tuple[T, T]:
+    """Of each int32 of a pytree, the sum over the block's earlier threads, and that over all. It includes a barrier."""
+    own, structure = jax.tree.flatten(values)
+    lane, warp, totals = thread.number() & (WARP - 1), thread.number() >> 5, thread.shared(len(own), WARP)
+    running = warp_running_sums(own)
+    for k, value in enumerate(running):
+        totals.store((k, warp), value, mask=lane == WARP - 1)
+    thread.barrier()
+    warps = [totals.load((k, lane), lane < threads // WARP) for k in range(len(own))]
+    earlier = [thread.across_warp("add", jnp.where(lane < warp, total, 0)) for total in warps]
+    before = [a + b - c for a, b, c in zip(earlier, running, own, strict=True)]
+    return structure.unflatten(before), structure.unflatten([thread.across_warp("add", total) for total in warps])
+
+
 def count_before(flag: Any, threads: int) -> tuple[Array, Array]:
     """In how many earlier threads of the block `flag` holds, and in how many in all. It includes a barrier."""
-    own, totals = flag.astype(jnp.int32), thread.shared(WARP)
-    lane, warp = thread.number() & (WARP - 1), thread.number() >> 5
-    running = warp_running_sum(own)
-    totals.store(warp, running, mask=lane == WARP - 1)
-    thread.barrier()
-    total = totals.load(lane, lane < threads // WARP)
-    return thread.across_warp("add", jnp.where(lane < warp, total, 0)) + running - own, thread.across_warp("add", total)
+    return sums_before(flag.astype(jnp.int32), threads)
+
+
+def sort_pairs(pairs: Memory, count: Array, threads: int) -> None:
+    """Sorts the first `count` rows of a shared array [rows, 2]. A barrier must come first, and it ends with one.
+
+    It is a bitonic sort. Each merge of two runs of `span` rows starts by comparing mirrored places, so every exchange
+    puts the lower row first. Rows past `count` would then never move if they were the highest, and are left out.
+    """
+
+    def stage(now: tuple[Array, Array]) -> tuple[Array, Array]:
+        span, distance = now
+
+        def exchange(number: Array, _: None) -> None:
+            low = 2 * number - (number & (distance - 1))
+            high = low ^ jnp.where(distance == span, 2 * span - 1, distance)
+            # Masked loads give equal rows, which stay.
+            (a, b), (c, d) = (pairs.load_many((place, 0), 2, high < count) for place in (low, high))
+            swap = (c < a) | ((c == a) & (d < b))
+            pairs.store((low, 0), c, d, mask=swap)
+            pairs.store((high, 0), a, b, mask=swap)
+
+        thread.loop(thread.number(), (count + distance) >> 1, exchange, None, threads)
+        thread.barrier()
+        return jnp.where(distance > 1, span, 2 * span), jnp.where(distance > 1, distance >> 1, 2 * span)
+
+    # There is one stage at least, for its barrier.
+    lax.while_loop(lambda now: now[0] < jnp.maximum(count, 2), stage, (jnp.int32(1), jnp.int32(1)))

@@ -1,0 +1,32 @@
+"""The values of the best splits in XLA."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.feature_search import Features
+from pallas_kernels.feature_search.xla import feature_histogram
+from pallas_kernels.frontier import Children, SplitInfo
+from pallas_kernels.frontier.nodes import Nodes
+from pallas_kernels.runtime.dispatch import over_members
+from pallas_kernels.split_search import as_sums
+from pallas_kernels.split_values import Formula, goes_left
+
+
+def split_values(features: Features, histograms: Array, children: Children, best: SplitInfo, formula: Formula) -> Any:
+    """See the package."""
+    size = int(features.sizes.max())
+
+    def in_node(histograms: Array, slot: Array, limits: Array, feature: Array, cut: Array) -> Any:
+        cells = feature_histogram(features, histograms, slot, feature, size)
+        left = jnp.where(goes_left(jnp.arange(size, dtype=jnp.int32), cut)[None, :, None], cells, 0)
+        return formula(as_sums(left.sum(1, jnp.int32), 1), as_sums(cells.sum(1, jnp.int32), 1), list(limits))
+
+    def member(histograms: Array, *by_node: Array) -> Any:
+        return jax.vmap(jax.vmap(functools.partial(in_node, histograms)))(*by_node)
+
+    slots = Nodes.of(children.nodes[:, : children.pairs.shape[1]]).slot
+    return over_members(member)(histograms, slots, children.constraints, best.feature, best.cut)
