@@ -26,7 +26,8 @@ def namespace(x: Any) -> Any:
 def to_keys(x: Any) -> Any:
     """The keys of a float32 array, from NumPy or JAX. Both zeros have key 0."""
     xp = namespace(x)
-    bits = x.view(np.int32)
+    # JAX's `view` takes a scalar through an array, which a kernel's thread cannot hold.
+    bits = x.view(np.int32) if xp is np else lax.bitcast_convert_type(x, jnp.int32)
     magnitude = bits & BEYOND
     return xp.where(magnitude > _INFINITY, MISSING, xp.where(bits < 0, -magnitude, magnitude))
 

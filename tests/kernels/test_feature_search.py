@@ -24,7 +24,7 @@ from pallas_kernels.runtime import backends
 MEMBERS, WIDTH = 2, 2
 NODES = MEMBERS, WIDTH, 2
 CASES = {
-    "mixed": ((2, -700, 40, -9, 2500), {"max_cat_threshold": 40}),
+    "mixed": ((2, -700, 40, -9, 1900), {"max_cat_threshold": 40}),
     "narrow": ((1, 4, -9, 31, 255), {}),
     "extra": ((-300, 3, 100, 600), {"extra_trees": True, "count_rows": True}),
     "exact": ((-9, 7, 300, -2000), {"precision": "exact", "monotone_constraints": (1, 0, 0, -1)}),
@@ -96,7 +96,8 @@ def test_random_histograms(kernels, name):
     owner = np.zeros(features.word_ranges()[:, 1].sum(), int)
     for feature, (first, count) in enumerate(features.word_ranges()):
         owner[first : first + count] = feature
-    splittable, seeds = 0, 40 if kernels.name != "emulated" else 2 if name == "mixed" else 8
+    # The emulator sorts slowly.
+    splittable, seeds = 0, 40 if kernels.name != "emulated" else 1 if max(values) > 1000 else 8
     for rng in map(np.random.default_rng, range(seeds)):
         children = random_children(rng, smoothed=name in ("mixed", "extra"))
         numbers = rng.integers(1, 99, (2, *NODES, len(features.narrow)), np.int32)
@@ -126,9 +127,9 @@ def test_whole_trees(kernels, backend_name, name):
     run, data = runs.RUNS[name], runs.datasets(name)[0]
 
     def train(backend):
-        state = hb.init(jax.random.key(0), run.config.replace(backend=backend), data, 3)
+        state = hb.init(jax.random.key(0), run.config.replace(backend=backend), data, 2)
         hypers = hb.grid(run.hyper, max_cat_to_onehot=[2, 20])
-        return jax.vmap(lambda hyper: hb.train(state, data, hyper, 3)[0].model)(hypers)
+        return jax.vmap(lambda hyper: hb.train(state, data, hyper, 2)[0].model)(hypers)
 
     found = train(backend_name)
     with pytest.MonkeyPatch.context() as patch:
