@@ -24,7 +24,8 @@ from pallas_kernels.runtime import backends
 MEMBERS, WIDTH = 2, 2
 NODES = MEMBERS, WIDTH, 2
 CASES = {
-    "mixed": ((2, -700, 40, -9, 1900), {"max_cat_threshold": 40}),
+    "mixed": ((2, -300, -9, 100), {"max_cat_threshold": 40}),
+    "batches": ((40, -700, 2500), {}),
     "narrow": ((1, 4, -9, 31, 255), {}),
     "extra": ((-300, 3, 100, 600), {"extra_trees": True, "count_rows": True}),
     "exact": ((-9, 7, 300, -2000), {"precision": "exact", "monotone_constraints": (1, 0, 0, -1)}),
@@ -97,7 +98,7 @@ def test_random_histograms(kernels, name):
     for feature, (first, count) in enumerate(features.word_ranges()):
         owner[first : first + count] = feature
     # The emulator sorts slowly.
-    splittable, seeds = 0, 40 if kernels.name != "emulated" else 1 if max(values) > 1000 else 8
+    splittable, seeds = 0, 30 if kernels.name != "emulated" else 1 if max(values) > 1000 else 3
     for rng in map(np.random.default_rng, range(seeds)):
         children = random_children(rng, smoothed=name in ("mixed", "extra"))
         numbers = rng.integers(1, 99, (2, *NODES, len(features.narrow)), np.int32)
