@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from hessboost_jax._grower.best_split import best_splits
-from hessboost_jax._grower.by_feature import narrow_features
 from hessboost_jax._grower.frontier import initial_frontier, node_rules
 from hessboost_jax._grower.level_split import level_splits
 from hessboost_jax._grower.plan import BinnedRows, Plan, TreeParams
@@ -52,12 +51,10 @@ def _for_sampled_columns(plan: Plan, backend: Backend, binned: BinnedRows, param
         return backend
     from pallas_kernels.histogram import column_sample
 
-    narrow, in_tree = narrow_features(plan.layout), params.features.in_tree
+    narrow, in_tree = plan.features.narrow, params.features.in_tree
     if not (room := column_sample.room_for(len(in_tree), len(binned.words), len(narrow), spare_bytes())):
         return backend
-    # A node's totals are read from the first feature's bins.
-    wanted = in_tree[:, narrow] | (narrow == 0)[None]
-    sample = column_sample.take_columns(backend.launch, binned.words, binned.columns, wanted, room)
+    sample = column_sample.take_columns(backend.launch, binned.words, binned.columns, in_tree[:, narrow], room)
     return backend._replace(accumulate=functools.partial(backend.accumulate, sample=sample))
 
 

@@ -44,7 +44,8 @@ def sums_before(values: T, threads: int) -> tuple[T, T]:
     warps = [totals.load((k, lane), lane < threads // WARP) for k in range(len(own))]
     earlier = [thread.across_warp("add", jnp.where(lane < warp, total, 0)) for total in warps]
     before = [a + b - c for a, b, c in zip(earlier, running, own, strict=True)]
-    return structure.unflatten(before), structure.unflatten([thread.across_warp("add", total) for total in warps])
+    whole = [thread.across_warp("add", total) for total in warps]
+    return jax.tree.unflatten(structure, before), jax.tree.unflatten(structure, whole)
 
 
 def count_before(flag: Any, threads: int) -> tuple[Array, Array]:
