@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from hessboost_jax._grower import random_cuts
 from hessboost_jax._grower.by_feature import (
@@ -84,6 +84,13 @@ def _middle(
     return floats.to_bits(floats.flush(middle))
 
 
+def searched_bins(plan: Plan, binned: BinnedRows, params: TreeParams) -> Array:
+    """int32[members, columns]: the bins in use in each column that the backend searches. A tree needs it once."""
+    layout = plan.layout
+    bins = jnp.where(layout.is_categorical, np.array(layout.sizes, np.int32), 1 + random_cuts.value_bins(binned.edges))
+    return lax.broadcast(bins[narrow_features(layout)], params.max_leaves.shape)
+
+
 def best_splits(
     plan: Plan,
     backend: Backend,
@@ -92,10 +99,12 @@ def best_splits(
     params: TreeParams,
     children: Children,
     allowed: Array | None,
+    bins: Array,
 ) -> tuple[Array, SplitInfo, Array | None]:
     """Searches the new nodes of all members, once the smaller siblings' histograms are built.
 
-    `allowed` is bool[members, search_width, 2, features], from interaction constraints; or None.
+    `allowed` is bool[members, search_width, 2, features], from interaction constraints; or None. `bins` is from
+    `searched_bins`.
 
     Returns:
         The histograms, with the larger siblings' too; each node's best split; and with categorical features, the bit
@@ -115,7 +124,7 @@ def best_splits(
         only = per_node(lambda _, params, node, __: _draws(plan, binned, params, node)[1][narrow])
     signs = jnp.asarray(plan.signs[narrow])
     histograms, gains, cuts = backend.search(
-        histograms, children.pairs, children.constraints, signs, plan.split_gain, plan.outputs, only
+        histograms, children.pairs, children.constraints, signs, plan.split_gain, plan.outputs, only, bins
     )
     subsets: list[Array] = []
     if layout.categorical or layout.packing.wide:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hessboost_jax._grower.best_split import best_splits
+from hessboost_jax._grower.best_split import best_splits, searched_bins
 from hessboost_jax._grower.by_feature import narrow_features
 from hessboost_jax._grower.frontier import initial_frontier, node_rules
 from hessboost_jax._grower.level_split import level_splits
@@ -118,6 +118,7 @@ def run_waves(
 ) -> tuple[Frontier, NodeExtras, RowPartition]:
     """Grows a tree for each member. Returns the frontiers, with every node in the table, and where the rows are."""
     rules, words, backend = node_rules(plan), binned.words, _for_sampled_columns(plan, backend, binned, params)
+    bins = searched_bins(plan, binned, params)
 
     def wave(now: _Growth) -> _Growth:
         frontier, counts = now.frontier, (now.local_counts, now.global_counts)
@@ -129,7 +130,7 @@ def run_waves(
             known = now.extras.interaction_sets
             sets = over_members(functools.partial(_interaction_sets, plan))(frontier, known, children.nodes)
             allowed = (sets[..., None] & plan.interaction_sets[None, None, None]).any(-2)
-        search = level_splits if plan.symmetric else best_splits
+        search = level_splits if plan.symmetric else functools.partial(best_splits, bins=bins)
         histograms, best, subsets = search(plan, backend, binned, histograms, params, children, allowed)
         extras = jax.tree.map(
             lambda old, new: over_members(write_pairs)(old, frontier.first_pair, new),

@@ -1,6 +1,6 @@
 """The subtraction trick for each larger child's histogram, and the best cut of every narrow column in both children.
 
-    search(histograms, pairs, constraints, columns, score, outputs=1, only=None) -> (histograms, gain, cut)
+    search(histograms, pairs, constraints, columns, score, outputs=1, only=None, bins=None) -> (histograms, gain, cut)
 
 histograms: int32[members, slots, limbs * outputs, 256, windows, 2], as the histogram fills it.
 pairs: int32[members, width, 3]: the smaller child's slot, or -1 to skip the pair; the parent's slot, which becomes
@@ -9,6 +9,8 @@ constraints: float32[members, width, 2, k], numbers for `score` about each child
 columns: float32[narrow columns], a number for `score` about each column.
 score: See `Score`.
 only: int32[members, width, 2, narrow columns], the one last left bin to try in each; or None to try them all.
+bins: int32[members, narrow columns], a promise that each column's cells from this bin on hold zeros, and that `only` is
+    below it; or None. A column with 0 is skipped: it has `NO_GAIN`, and its cells may hold anything, before and after.
 gain, cut: float32 and int32[members, width, 2, narrow columns], as `best_cuts` gives them; anything in skipped pairs.
 """
 
@@ -91,6 +93,14 @@ def best_cuts(
         gain, cut = try_side(np.int32(1), try_side(np.int32(0), best))
     top = gain.max(0)
     return top, jnp.where(gain == top[None], cut, np.int32(2**31 - 1)).min(0)
+
+
+def without_skipped(bins: Array | None, gain: Array, cut: Array) -> tuple[Array, Array]:
+    """The results of a search that has read every column, as if it had skipped those without `bins`."""
+    if bins is None:
+        return gain, cut
+    searched = bins[:, None, None] > 0
+    return jnp.where(searched, gain, NO_GAIN), jnp.where(searched, cut, 0)
 
 
 def as_sums(cells: Array, outputs: int) -> Sums:

@@ -99,11 +99,14 @@ class Segment(NamedTuple):
         return left, jax.tree.map(jnp.subtract, self.total, left), self.total
 
 
-def read(histograms: Memory, member: Array, slot: Array | int) -> list[Any]:
-    """The thread's bins, and then bin 0."""
+def read(histograms: Memory, member: Array, slot: Array | int, bins: Array | None = None) -> list[Any]:
+    """The thread's bins, and then bin 0. If its window has only so many `bins`, the others are not loaded."""
     window, first_bin = place()
     return [
-        [tuple(histograms.load_many((member, slot, limb, bin_, window, 0), 2)) for limb in range(histograms.shape[2])]
+        [
+            tuple(histograms.load_many((member, slot, limb, bin_, window, 0), 2, bins is None or bin_ < bins))
+            for limb in range(histograms.shape[2])
+        ]
         for bin_ in (*(first_bin + k for k in range(SEGMENT)), 0)
     ]
 
@@ -114,12 +117,13 @@ def segments(*nodes: list[Any]) -> list[Segment]:
     return [Segment(node[:-1], node[-1], before[k], total[k]) for k, node in enumerate(nodes)]
 
 
-def subtract(histograms: Memory, member: Array, small: Array, parent: Array) -> list[Segment]:
+def subtract(histograms: Memory, member: Array, small: Array, parent: Array, bins: Array | None = None) -> list[Segment]:
     """The smaller and the larger child. The larger's histogram replaces the parent's."""
-    smaller, (window, first_bin) = read(histograms, member, small), place()
-    both = segments(smaller, jax.tree.map(jnp.subtract, read(histograms, member, parent), smaller))
+    smaller, (window, first_bin) = read(histograms, member, small, bins), place()
+    both = segments(smaller, jax.tree.map(jnp.subtract, read(histograms, member, parent, bins), smaller))
     # Every thread has read the parent by the barrier above.
     for k, cells in enumerate(both[1].cells):
         for limb, cell in enumerate(cells):
-            histograms.store((member, parent, limb, first_bin + k, window, 0), *cell)
+            index = member, parent, limb, first_bin + k, window, 0
+            histograms.store(index, *cell, mask=bins is None or first_bin + k < bins)
     return both

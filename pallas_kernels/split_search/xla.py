@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.split_search import Score, as_sums, best_cuts
+from pallas_kernels.split_search import Score, as_sums, best_cuts, without_skipped
 
 
 def child_slots(pairs: Array) -> Array:
@@ -30,6 +30,7 @@ def search(
     score: Score,
     outputs: int = 1,
     only: Array | None = None,
+    bins: Array | None = None,
 ) -> tuple[Array, Array, Array]:
     """See the package."""
     alone = pairs.shape[:2] == (1, 1)
@@ -50,6 +51,6 @@ def search(
         histograms = lax.dynamic_update_slice_in_dim(histograms, larger, parent[0, 0], 1)
         each = jax.tree.map(lambda x: x[0, 0], (child_slots(pairs), constraints, only))
         gain, cut = lax.map(lambda own: child(histograms[0, own[0]], *own[1:]), each)
-        return histograms, gain[None, None], cut[None, None]
+        return histograms, *without_skipped(bins, gain[None, None], cut[None, None])
     histograms, children = subtract(histograms, pairs)
-    return histograms, *jax.vmap(jax.vmap(jax.vmap(child)))(children, constraints, only)
+    return histograms, *without_skipped(bins, *jax.vmap(jax.vmap(jax.vmap(child)))(children, constraints, only))

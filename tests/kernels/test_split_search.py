@@ -39,7 +39,11 @@ def test_subtraction_and_best_cuts(backend, members, width, limbs, columns, wind
     pairs = np.concatenate([slots, rng.integers(0, 2, (members, width, 1))], -1).astype(np.int32)
     pairs[1:, 1:2, 0] = -1
     rules, numbers = np.float32(rng.integers(0, 9, (members, width, 2, 1))), np.float32(rng.integers(0, 9, columns))
-    found = jax.device_get(jax.jit(functools.partial(backend.search, score=score))(histograms, pairs, rules, numbers))
+    bins = np.int32([[256, 2, 256, 3, 77, 0], [0, 0, 0, 0, 5, 256]])[:members, :columns]
+    for member, column in np.argwhere(bins):
+        histograms[member, :, :, bins[member, column] :, column] = 0
+    search = functools.partial(backend.search, score=score, bins=bins if members > 1 else None)
+    found = jax.device_get(jax.jit(search)(histograms, pairs, rules, numbers))
 
     for member, pair in np.argwhere(pairs[..., 0] >= 0):
         small, parent, small_side = pairs[member, pair]
@@ -47,9 +51,11 @@ def test_subtraction_and_best_cuts(backend, members, width, limbs, columns, wind
         for side, column in np.ndindex(2, columns):
             cells = histograms[member, small if side == small_side else parent, :, :, column]
             at = member, pair, side, column
-            assert (found[1][at], found[2][at]) == best(cells, rules[at[:3]], numbers[column])
-    used = np.r_[:columns, 16:windows]
-    np.testing.assert_array_equal(found[0][..., used, :], histograms[..., used, :])
+            expected = best(cells, rules[at[:3]], numbers[column]) if bins[member, column] else (-1, 0)
+            assert (found[1][at], found[2][at]) == expected
+    for member in range(members):
+        used = np.r_[np.flatnonzero(bins[member]), 16:windows]
+        np.testing.assert_array_equal(found[0][member][..., used, :], histograms[member][..., used, :])
 
 
 @pytest.mark.parametrize(("precision", "outputs", "monotone"), [("int32", 1, True), ("exact", 3, False)])
