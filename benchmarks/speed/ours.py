@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 import optax
+import scipy.sparse
 
 import hessboost_jax as hb
 from benchmarks.speed.measuring import Measurement, timed
 from benchmarks.speed.workloads import CLASSES, Problem, Workload
+from hessboost_jax._fit.prepare import prepare
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "exact": {"precision": "exact"},
@@ -33,18 +35,22 @@ def suits(variant: str, workload: Workload) -> bool:
 def measure(variant: str | None, problem: Problem, rounds: int, repeats: int) -> Measurement:
     workload, rows = problem.workload, problem.train
 
-    def bin_rows() -> hb.Dataset:
+    def bin_rows() -> tuple[hb.Config, hb.Hyper, hb.Dataset]:
+        config, hyper = config_for(workload, variant), hb.Hyper(**workload.members[0])
+        if scipy.sparse.issparse(rows.x):
+            # Only `fit` keeps a matrix sparse, so this takes the rows and the padded settings that it would train on.
+            run = prepare(rows.x, rows.y, config, hyper, num_rounds=rounds)
+            return run.config, run.hyper, jax.block_until_ready(run.data)
         bins = hb.fit_bins(rows.x, categorical=workload.categorical)
-        return jax.block_until_ready(hb.dataset(bins, rows.x, rows.y, group=rows.query))
+        return config, hyper, jax.block_until_ready(hb.dataset(bins, rows.x, rows.y, group=rows.query))
 
     first_binning_s = timed(bin_rows)[1]
-    data, binning_s = timed(bin_rows)
-    start = jax.block_until_ready(hb.init(jax.random.key(0), config_for(workload, variant), data, rounds))
+    (config, hyper, data), binning_s = timed(bin_rows)
+    start = jax.block_until_ready(hb.init(jax.random.key(0), config, data, rounds))
 
     def train(state: Any, data: hb.Dataset, hyper: hb.Hyper) -> Any:
         return hb.train(state, data, hyper, rounds)[0]
 
-    hyper = hb.Hyper(**workload.members[0])
     if workload.is_sweep:
         hyper = hb.grid(hyper, **workload.grid)
     program = jax.jit(jax.vmap(train, in_axes=(None, None, 0)) if workload.is_sweep else train)

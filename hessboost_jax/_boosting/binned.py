@@ -17,10 +17,12 @@ from hessboost_jax._model import traversal
 from hessboost_jax._model.merge import Lookup, look_up, real_levels
 from hessboost_jax._model.model import Model
 from hessboost_jax._numerics import floats, keys
+from pallas_kernels import ragged
 from pallas_kernels.forest import cpu
 from pallas_kernels.forest.xla import Reader, gather_leaves, round_leaves, take
 from pallas_kernels.packing import pack_bits, read_field, unpack_bits, word_of
 from pallas_kernels.runtime import platform_choice
+from pallas_kernels.sparse_rows import SparseRows
 from pallas_kernels.split_search import last_left_bin, missing_goes_left
 
 
@@ -29,14 +31,23 @@ def _slots(bins: Bins) -> Array:
     return jnp.asarray(np.maximum(np.cumsum(bins.layout.is_categorical) - 1, 0).astype(np.int32))
 
 
+def _bins_on_cuda(launch: Any, rows: SparseRows, feature: Array) -> Array:
+    from pallas_kernels.ragged import lookup
+
+    return lookup.bins_of(launch, rows, feature)
+
+
 def read_bins(data: Dataset, lookup: Lookup | None) -> Reader:
     """A reader in which a bin stands for its highest key, or for its level."""
     layout, rows = data.bins.layout, jnp.arange(data.num_rows, dtype=jnp.int32)
     edges = data.bins.edges if lookup is None else lookup.edges
 
     def read(feature: Array) -> Array:
-        field = take(layout.fields, feature)
-        bins = read_field(take(data.words, rows, word_of(field)), field)
+        if isinstance(data.words, SparseRows):
+            bins = platform_choice.choose(None, ragged.bins_of, rows, data.words, feature, for_cuda=_bins_on_cuda)
+        else:
+            field = take(layout.fields, feature)
+            bins = read_field(take(data.words, rows, word_of(field)), field)
         key = edge_at(edges, feature, bins - 1)
         if layout.categorical:
             level = bins

@@ -36,7 +36,8 @@ def check_run(
             check_histograms(cells * config.leaf_limit)
         cells *= min(config.leaf_limit, data.num_rows) * outputs * precision.limbs
     else:
-        cells = Plan(config, data.bins.layout, precision, outputs).histogram_cells
+        ragged = int(bin_counts(data.bins).sum()) + 1 if sparse else 0
+        cells = Plan(config, data.bins.layout, precision, outputs, cells=ragged).histogram_cells
     remedy = "Lower max_leaves, max_depth or max_bins, or use fewer features."
     remedy += " Set vector_leaves=False." * (outputs > 1) + " Set precision='int32'." * bool(precision.widths)
     rows = {} if sparse else rows_need(data.bins, data.num_rows + sum(each.num_rows for each in valid))

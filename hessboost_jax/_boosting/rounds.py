@@ -21,7 +21,7 @@ from hessboost_jax._objectives.resolved import LeafMap, LogLink, map_leaves
 from hessboost_jax._settings.hyper import Hyper
 from hessboost_jax._sharding.part import is_weighted, total_rows
 from pallas_kernels.runtime.dispatch import over_members
-from pallas_kernels.sparse_rows import SparseRows
+from pallas_kernels.sparse_rows import SparseRows, ragged_cells
 
 
 class Gradients(NamedTuple):
@@ -64,7 +64,8 @@ def _plan(state: State, data: Dataset, constant_hessian: bool) -> Plan:
         constant_hessian=packed and constant_hessian and not is_weighted(data) and config.sampling != "goss",
         counts=config.count_rows,
     )
-    return Plan(config, data.bins.layout, precision, state.model.leaves.shape[3], axis=data.axis)
+    outputs = state.model.leaves.shape[3]
+    return Plan(config, data.bins.layout, precision, outputs, axis=data.axis, cells=ragged_cells(data.words))
 
 
 def _tree_inputs(

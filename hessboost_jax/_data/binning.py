@@ -36,7 +36,7 @@ def rows_need(bins: Bins, rows: int) -> dict[str, tuple[int, str]]:
     packing = bins.layout.packing
     remedy = (
         "Binned rows take a byte for each cell: use fewer rows or features, or divide the rows between processes with "
-        "shard. On a CPU, fit keeps a SciPy matrix sparse if it stores under 3% of its cells."
+        "shard. In fit, a SciPy matrix stays sparse if it stores under 3% of its cells."
     )
     remedy += " A feature of over 255 bins or levels takes two bytes, so lower max_bins." * bool(packing.wide)
     return {f"{rows:,} binned rows of {bins.layout.num_features:,} features": (4 * rows * packing.words, remedy)}

@@ -1,9 +1,10 @@
 """SciPy's sparse matrices. An entry that is not stored is 0, and only a block of rows is ever made dense."""
 
 import dataclasses
+import itertools
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,11 +12,16 @@ from jax import Array, lax
 
 from hessboost_jax._data.schema import narrow, numeric_array
 from hessboost_jax._programs.program import program
+from hessboost_jax._programs.threads import in_threads, threads_for
 from pallas_kernels.runtime.metal import set_at
+
+T = TypeVar("T")
 
 _CELLS_PER_VALUE = 32
 """Padded and with their places, a denser block's stored values could take more bytes than its cells."""
 _FEWEST_VALUES = 1 << 12
+_PART_VALUES = 1 << 18
+"""The arrays of a pass over so many values stay in the cache."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +49,19 @@ class Sparse:
     def is_thin(self) -> bool:
         """Whether the stored values are quicker to send to a device than the cells."""
         return _CELLS_PER_VALUE * max(self.matrix.nnz, _FEWEST_VALUES) <= self.shape[0] * self.shape[1]
+
+    def in_parts(self, function: Callable[[np.ndarray, np.ndarray, np.ndarray], T]) -> Iterator[T]:
+        """`function(row starts, features, values)` for some whole rows at a time, in order and on the host's cores."""
+        matrix = self.matrix
+        cuts = np.searchsorted(matrix.indptr, np.arange(_PART_VALUES, matrix.nnz, _PART_VALUES))
+
+        def call(rows: tuple[int, int]) -> T:
+            starts = matrix.indptr[rows[0] : rows[1] + 1]
+            own = slice(starts[0], starts[-1])
+            # NumPy would widen the features anew each time that they index an array.
+            return function(starts - starts[0], matrix.indices[own].astype(np.intp), matrix.data[own])
+
+        return in_threads(call, itertools.pairwise([0, *np.unique([*cuts, len(self)])]), threads_for(matrix.nnz))
 
     def on_device(self, rows: int) -> Array:
         """float32[rows, features], made dense on the device. The rows after the last are missing."""

@@ -1,6 +1,8 @@
 """From a sparse matrix to `SparseRows`, on the host. A feature's usual bin is that of 0."""
 
 import zlib
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -9,27 +11,33 @@ from hessboost_jax._data.bins import Bins
 from hessboost_jax._data.schema import column_keys, float_keys, host_level_numbers, narrow
 from hessboost_jax._data.sparse import Sparse
 from hessboost_jax._numerics import keys
-from pallas_kernels.sparse_rows import SparseRows
+from pallas_kernels.sparse_rows import COMMON_CELLS, CommonCells, SparseRows
 
 
-def _bins_of(bins: Bins, starts: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """The bin of each value. Feature f has those from `starts[f]` up to `starts[f + 1]`."""
-    schema, lengths = bins.schema, np.diff(starts)
-    key = float_keys(narrow(values), schema.missing)
-    for feature in schema.tables:
-        own = slice(starts[feature], starts[feature + 1])
-        key[own] = column_keys(schema, feature, values[own])
+def _binner(bins: Bins) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """A function from values and their features, in any order, to their bins."""
+    schema, (owner, edge) = bins.schema, ragged_edges.to_pairs(bins.edges)
     # With its feature in the high half of every key, one sorted table serves all the features.
-    high, (owner, edge) = np.arange(len(lengths), dtype=np.int64) << 32, ragged_edges.to_pairs(bins.edges)
-    table, wanted = high[owner] + edge, np.repeat(high, lengths)
-    wanted += key
-    found = np.searchsorted(table, wanted).astype(np.int32)
-    found -= np.repeat(np.searchsorted(table, high + keys.MISSING).astype(np.int32) - 1, lengths)
-    found[key == keys.MISSING] = 0
-    for feature, levels in zip(schema.categorical, np.asarray(bins.levels) if schema.categorical else (), strict=True):
-        own = slice(starts[feature], starts[feature + 1])
-        found[own] = host_level_numbers(levels, key[own])
-    return found
+    high = np.arange(schema.num_features, dtype=np.int64) << 32
+    table = high[owner] + edge
+    before = np.searchsorted(table, high + keys.MISSING).astype(np.int32) - 1
+    levels = dict(zip(schema.categorical, np.asarray(bins.levels) if schema.categorical else (), strict=True))
+    is_special = np.isin(np.arange(schema.num_features), [*schema.tables, *levels])
+
+    def bins_of(feature: np.ndarray, values: np.ndarray) -> np.ndarray:
+        key, special = float_keys(narrow(values), schema.missing), np.flatnonzero(is_special[feature])
+        special = special[np.argsort(feature[special])]
+        features, starts = np.unique(feature[special], return_index=True)
+        places = dict(zip(features.tolist(), np.split(special, starts)[1:], strict=True))
+        for each in places.keys() & schema.tables.keys():
+            key[places[each]] = column_keys(schema, each, values[places[each]])
+        found = np.searchsorted(table, high[feature] + key).astype(np.int32) - before[feature]
+        found[key == keys.MISSING] = 0
+        for each in places.keys() & levels.keys():
+            found[places[each]] = host_level_numbers(levels[each], key[places[each]])
+        return found
+
+    return bins_of
 
 
 def bin_counts(bins: Bins) -> np.ndarray:
@@ -40,20 +48,42 @@ def bin_counts(bins: Bins) -> np.ndarray:
     return counts
 
 
-def bin_sparse(bins: Bins, x: Sparse) -> SparseRows:
+def bin_sparse(bins: Bins, x: Sparse, for_cuda: bool) -> SparseRows:
     """NumPy arrays. Equal tables give equal ones, whether or not they store their zeros."""
-    matrix, features = x.matrix.tocsc(), x.shape[1]
-    usual = _bins_of(bins, np.arange(features + 1), np.zeros(features, x.dtype))
-    # As a matrix of differences from the usual bin, SciPy can drop the entries that have none, and transpose it.
-    matrix.data = _bins_of(bins, matrix.indptr, matrix.data) - np.repeat(usual, np.diff(matrix.indptr))
-    matrix.eliminate_zeros()
-    first_cells, lengths = np.cumsum([0, *bin_counts(bins)], dtype=np.int32), np.diff(matrix.indptr)
-    matrix.data += np.repeat(usual, lengths)
-    entries = np.stack([matrix.indices, matrix.data], 1, dtype=np.int32)
-    table = np.stack([matrix.indptr, first_cells, np.append(usual, 0)], 1, dtype=np.int32)
-    matrix.data += np.repeat(first_cells[:-1], lengths)
-    by_row = matrix.tocsr()
-    return SparseRows(by_row.indptr.astype(np.int32), by_row.data, table, entries)  # type: ignore[arg-type]
+    features, bins_of = x.shape[1], _binner(bins)
+    usual = bins_of(np.arange(features), np.zeros(features, x.dtype))
+    first_cells = np.cumsum([0, *bin_counts(bins)], dtype=np.int32)
+
+    def bin_part(starts: np.ndarray, feature: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's count of unusual bins, and their cells."""
+        found = bins_of(feature, values)
+        dropped = np.flatnonzero(found == usual[feature])
+        return np.diff(starts - np.searchsorted(dropped, starts)), np.delete(found + first_cells[feature], dropped)
+
+    lengths, cells = map(np.concatenate, zip(*x.in_parts(bin_part), strict=True))
+    row_starts, counts = np.append(0, np.cumsum(lengths)).astype(np.int32), np.bincount(cells, None, first_cells[-1])
+    earlier = np.append(0, np.cumsum(counts))[first_cells]
+    rows: Any = row_starts, cells, np.stack([earlier, first_cells, np.append(usual, 0)], 1, dtype=np.int32)
+    if for_cuda:
+        return SparseRows(*rows)._replace(common=_common_cells(counts))
+    return SparseRows(*rows)._replace(entries=_by_feature(type(x.matrix), row_starts, cells, first_cells))
+
+
+def _by_feature(csr: Any, row_starts: np.ndarray, cells: np.ndarray, first_cells: np.ndarray) -> Any:
+    """`SparseRows.entries`. SciPy transposes them, as a matrix of the class `csr`."""
+    features = len(first_cells) - 1
+    feature = np.repeat(np.arange(features, dtype=np.int32), np.diff(first_cells))[cells]
+    matrix = csr((cells - first_cells[feature], feature, row_starts), (len(row_starts) - 1, features)).tocsc()
+    return np.stack([matrix.indices, matrix.data], 1, dtype=np.int32)
+
+
+def _common_cells(counts: np.ndarray) -> CommonCells:
+    """From each cell's count of entries. They rise, so that neighbouring threads add to nearby cells."""
+    common: Any = np.sort(np.argsort(-counts, kind="stable")[:COMMON_CELLS]).astype(np.int32)
+    # One more cell is for a node's total.
+    places: Any = np.full(len(counts) + 1, -1, np.int32)
+    places[common] = np.arange(len(common))
+    return CommonCells(np.resize(common, COMMON_CELLS), places)  # type: ignore[arg-type]
 
 
 def hash_entries(rows: SparseRows) -> np.uint32:

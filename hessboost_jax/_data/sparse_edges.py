@@ -14,6 +14,17 @@ from hessboost_jax._data.sparse import Sparse
 from hessboost_jax._numerics import keys
 
 
+def _with_fewer_repeats(column: np.ndarray, value: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each distinct entry once, if float32 holds the values: a column and a value then sort as one integer."""
+    short = narrow(value)
+    # Beyond 2**24, NumPy's comparison of an integer with a float could itself round.
+    if value.dtype != np.float32 and not (np.all(np.abs(short) < 2**24) and np.array_equal(short, value)):
+        return column, value
+    entry = np.sort(column << 32 | short.view(np.uint32))
+    entry = entry[np.diff(entry, prepend=-1) != 0]
+    return entry >> 32, entry.astype(np.uint32).view(np.float32).astype(value.dtype)
+
+
 def few_valued_edges(
     x: Sparse, weight: Any, sampled: int, schema: Schema, max_bins: int
 ) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
@@ -26,10 +37,14 @@ def few_valued_edges(
     # In a fuller column, the sample might hold no 0, or miss more rows than are searched for.
     settled = np.bincount(matrix.indices, minlength=features) < min(sampled, rare.MOST_ROWS)
     settled[list(schema.categorical)] = False
-    wanted = settled[matrix.indices]
+
+    def wanted(_: np.ndarray, column: np.ndarray, value: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        own = np.flatnonzero(settled[column])
+        return _with_fewer_repeats(column[own], value[own])
+
     # Each column gets a 0, for the entries that are not stored.
-    column = np.concatenate([matrix.indices[wanted], np.arange(features)], dtype=np.int64)
-    value = np.concatenate([matrix.data[wanted], np.zeros(features, matrix.dtype)])
+    zeros = np.arange(features, dtype=np.int64), np.zeros(features, matrix.dtype)
+    column, value = map(np.concatenate, zip(*Sparse(matrix).in_parts(wanted), zeros, strict=True))
     key, value = float_keys(narrow(value), schema.missing), widen(value)
     present = key != keys.MISSING
     settled[column[~present][~is_missing(value[~present], schema.missing)]] = False

@@ -30,7 +30,7 @@ from hessboost_jax._objectives.resolve import resolve_objective
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
 from pallas_kernels.packing import WINDOW
-from pallas_kernels.sparse_rows import SparseRows
+from pallas_kernels.sparse_rows import CommonCells, SparseRows
 
 _TOY_ROWS = 512
 _COARSE_UP_TO = 1 << 13
@@ -193,11 +193,15 @@ def _pad_data(data: Dataset, bins: Bins, rows: int | None) -> Dataset:
 
 
 def _pad_sparse(given: SparseRows, rows: int, features: int) -> SparseRows:
-    """A new row has no entries, and a new feature only the bin of missing values."""
+    """A new row has no entries, and neither has a new feature, whose usual bin is that of missing values."""
     size, table = bucket(len(given.cells)), np.asarray(given.features)
-    added = table[-1] + np.outer(np.arange(1, features + 2 - len(table)), [0, 1, 0]).astype(np.int32)
-    starts, table = _grow(given.row_starts, rows + 1, len(given.cells)), jax.device_put(np.concatenate([table, added]))
-    return SparseRows(starts, _grow(given.cells, size), table, _grow(given.entries, size))
+    added = table[-1] + np.outer(np.arange(1, features + 2 - len(table)), [0, 2, 0]).astype(np.int32)
+    starts, table = _grow(given.row_starts, rows + 1, len(given.cells)), np.concatenate([table, added])
+    padded = SparseRows(starts, _grow(given.cells, size), jax.device_put(table))
+    if given.common is None:
+        return padded._replace(entries=_grow(given.entries, size))
+    places = _grow(given.common.places, bucket(int(table[-1, 1]) + 1), -1)
+    return padded._replace(common=CommonCells(jax.device_put(given.common.cells), places))
 
 
 def _pad_queries(queries: Queries, rows: int) -> Queries:

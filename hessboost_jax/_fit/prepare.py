@@ -115,7 +115,7 @@ def prepare(
     check_offset(objective.head, data)
     start = None if base_score is None else starting_margin(base_score, objective.head)
     given = valid_sets(valid, bins, model)
-    stays_sparse = sparse_runs.stays_sparse(config, checked, data, given.values())
+    stays_sparse = sparse_runs.stays_sparse(config, checked, data, given.values(), (hyper, model))
     sets = {name: rows for name, (_, rows) in given.items()}
     # A set that the caller has binned is compared with the run by its edges.
     if not stays_sparse or any(features is None for features, _ in given.values()):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from hessboost_jax._grower import random_cuts
+from hessboost_jax._grower import random_cuts, sparse_histograms
 from hessboost_jax._grower.by_feature import (
     feature_histogram,
     narrow_features,
@@ -22,6 +22,7 @@ from hessboost_jax._grower.feature_sampling import SAMPLER
 from hessboost_jax._grower.gain import SplitConstraints
 from hessboost_jax._grower.plan import BinnedRows, Plan, TreeParams
 from hessboost_jax._numerics import floats
+from pallas_kernels import ragged
 from pallas_kernels.frontier import Children, SplitInfo
 from pallas_kernels.frontier.nodes import Nodes
 from pallas_kernels.runtime.backends import Backend
@@ -32,7 +33,7 @@ from pallas_kernels.split_search import as_sums, best_cuts, last_left_bin, missi
 def _draws(plan: Plan, binned: BinnedRows, params: TreeParams, node: Nodes) -> tuple[Array, Array]:
     """For an extra tree, each feature's draw in this node, and the cut that it picks."""
     draws = random_cuts.feature_draws(params.features.seed, node.path, plan.layout.num_features)
-    return draws, random_cuts.random_cut(draws, random_cuts.value_bins(binned.edges))
+    return draws, random_cuts.random_cut(draws, binned.value_bins)
 
 
 def _by_feature(
@@ -63,19 +64,28 @@ def _by_feature(
     return with_other_features(layout, binned.level_counts, narrow, cuts, subset)
 
 
-def _value(plan: Plan, histograms: Array, _: TreeParams, node: Nodes, constraints: SplitConstraints) -> Array:
+def _cells(plan: Plan, rows: Any, histograms: Array, node: Nodes, feature: Array | int, size: int) -> Array:
+    """`feature_histogram` in either form of histograms."""
+    if plan.ragged:
+        return ragged.feature_histogram(rows, histograms, node.slot, feature, size)
+    return feature_histogram(plan.layout, histograms, node.slot, feature, size)
+
+
+def _value(
+    plan: Plan, rows: Any, histograms: Array, _: TreeParams, node: Nodes, constraints: SplitConstraints
+) -> Array:
     """The node's smoothed value. The bins of any feature add up to its total."""
-    cells = feature_histogram(plan.layout, histograms, node.slot, 0, int(plan.layout.sizes[0]))
+    cells = _cells(plan, rows, histograms, node, 0, int(plan.layout.sizes[0]))
     return floats.to_bits(
         floats.flush(plan.split_gain.smoothed_value(as_sums(cells.sum(1, jnp.int32), 1), constraints))
     )
 
 
 def _middle(
-    plan: Plan, histograms: Array, _: TreeParams, node: Nodes, constraints: SplitConstraints, best: SplitInfo
+    plan: Plan, rows: Any, histograms: Array, _: TreeParams, node: Nodes, constraints: SplitConstraints, best: SplitInfo
 ) -> Array:
     """The mean of the split's two leaf values, which bounds each side's later leaves in a monotone feature."""
-    cells = feature_histogram(plan.layout, histograms, node.slot, best.feature, plan.layout.largest(categorical=False))
+    cells = _cells(plan, rows, histograms, node, best.feature, plan.layout.largest(categorical=False))
     bins = jnp.arange(cells.shape[1], dtype=jnp.int32)
     goes_left = jnp.where(bins == 0, missing_goes_left(best.cut) == 1, bins <= last_left_bin(best.cut))
     left, total = (as_sums(x.sum(1, jnp.int32), 1) for x in (jnp.where(goes_left[None, :, None], cells, 0), cells))
@@ -84,11 +94,16 @@ def _middle(
     return floats.to_bits(floats.flush(middle))
 
 
+def _searched_features(plan: Plan) -> np.ndarray:
+    """The feature in each column that the backend searches."""
+    return np.arange(plan.layout.num_features) if plan.ragged else narrow_features(plan.layout)
+
+
 def searched_bins(plan: Plan, binned: BinnedRows, params: TreeParams) -> Array:
     """int32[members, columns]: the bins in use in each column that the backend searches. A tree needs it once."""
     layout = plan.layout
-    bins = jnp.where(layout.is_categorical, np.array(layout.sizes, np.int32), 1 + random_cuts.value_bins(binned.edges))
-    return lax.broadcast(bins[narrow_features(layout)], params.max_leaves.shape)
+    bins = jnp.where(layout.is_categorical, np.array(layout.sizes, np.int32), 1 + binned.value_bins)
+    return lax.broadcast(bins[_searched_features(plan)], params.max_leaves.shape)
 
 
 def best_splits(
@@ -119,19 +134,21 @@ def best_splits(
 
         return over_members(member)(histograms, params, children.nodes, children.constraints, *by_node)
 
-    only, narrow = None, narrow_features(layout)
+    only, narrow = None, _searched_features(plan)
     if plan.config.extra_trees:
         only = per_node(lambda _, params, node, __: _draws(plan, binned, params, node)[1][narrow])
-    signs = jnp.asarray(plan.signs[narrow])
-    histograms, gains, cuts = backend.search(
+    search, signs = backend.search, jnp.asarray(plan.signs[narrow])
+    if plan.ragged:
+        search = sparse_histograms.ragged_search(backend, binned.words)
+    histograms, gains, cuts = search(
         histograms, children.pairs, children.constraints, signs, plan.split_gain, plan.outputs, only, bins
     )
     subsets: list[Array] = []
-    if layout.categorical or layout.packing.wide:
+    if layout.categorical or len(narrow) < layout.num_features:
         gains, cuts, subsets = per_node(functools.partial(_by_feature, plan, binned), (gains, cuts))
     best = backend.best_feature(SAMPLER, params.features, children.nodes, gains, cuts, allowed)
     if plan.split_gain.monotone:
-        best = best._replace(middle=per_node(functools.partial(_middle, plan), best))
+        best = best._replace(middle=per_node(functools.partial(_middle, plan, binned.words), best))
     if params.constraints.smoothing is not None:
-        best = best._replace(value=per_node(functools.partial(_value, plan)))
+        best = best._replace(value=per_node(functools.partial(_value, plan, binned.words)))
     return histograms, best, winning_subset(plan, subsets, best.feature) if subsets else None

@@ -106,6 +106,7 @@ def node_rules(plan: Plan) -> NodeRules:
     """The rules for this plan's features."""
     layout = plan.layout
     columns = (layout.fields, layout.is_categorical, plan.signs)
-    needed = (layout.packing.wide, layout.categorical, plan.split_gain.monotone and not plan.symmetric)
+    reordered = layout.packing.wide and not plan.cells
+    needed = (reordered, layout.categorical, plan.split_gain.monotone and not plan.symmetric)
     tables = (jnp.asarray(x, jnp.int32) if need else None for x, need in zip(columns, needed, strict=True))
     return NodeRules(_FeatureTables(*tables), _child, _constraints, _routing)

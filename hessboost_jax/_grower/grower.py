@@ -114,7 +114,7 @@ class _Grow:
                 backend = backends.load("xla", target.platform)
         elif backend.parallel and widened.histogram_cells <= MAX_HISTOGRAM_CELLS:
             plan = widened
-        if not isinstance(binned.words, SparseRows):
+        if plan.cells or not isinstance(binned.words, SparseRows):
             check_histograms(plan.histogram_cells)
         if _in_one_call(plan, backend):
             return grow_with(plan, backend, binned, inputs)

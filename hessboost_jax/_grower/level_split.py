@@ -47,7 +47,7 @@ def _bonus(
 ) -> Array:
     """float32[size, features], as `search_level` takes it."""
     (draws, noise), bins = _chance(plan, params, children), jnp.arange(size, dtype=jnp.int32)[:, None]
-    draws, most = draws[None, features], random_cuts.value_bins(binned.edges)[None, features]
+    draws, most = draws[None, features], binned.value_bins[None, features]
     tried = bins == random_cuts.random_cut(draws, most) if plan.config.extra_trees else (bins >= 1) & (bins <= most)
     return jnp.where(tried, noise(draws, bins), np.float32(-1))
 

@@ -14,13 +14,16 @@ from hessboost_jax._grower import feature_sampling, random_cuts
 from hessboost_jax._grower.categories import CategoryParams
 from hessboost_jax._grower.gain import SplitConstraints, SplitGain
 from hessboost_jax._grower.quantise import Precision, Quantised
-from hessboost_jax._numerics import floats
+from hessboost_jax._numerics import floats, keys
 from hessboost_jax._numerics.collectives import Axis
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.hyper import Hyper
 from pallas_kernels.best_feature import FeatureSample
 from pallas_kernels.frontier import Sizes
 from pallas_kernels.packing import WINDOW
+from pallas_kernels.sparse_rows import SparseRows
+
+WIDEST_WAVE = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Plan:
         outputs: Values in a leaf.
         width: The most nodes that one wave splits. No result depends on it.
         axis: Under `shard_map`, the mesh axes that the rows are divided over.
+        cells: For sparse rows on CUDA, the cells of a ragged histogram; else 0.
     """
 
     config: Config
@@ -41,6 +45,7 @@ class Plan:
     outputs: int = 1
     width: int = 1
     axis: Axis = None
+    cells: int = 0
 
     @property
     def leaves(self) -> int:
@@ -65,7 +70,7 @@ class Plan:
     def parallel_width(self) -> int:
         """The width for a backend that splits many nodes at once. Wider leaf-wise waves waste more than they save."""
         widest = min(self.leaves // 2, 1 << min(self.depth - 1, 8))
-        return min(1 << (widest - 1).bit_length(), 256 if self.depthwise else 64)
+        return min(1 << (widest - 1).bit_length(), WIDEST_WAVE if self.depthwise else 64)
 
     @property
     def speculative(self) -> bool:
@@ -98,10 +103,16 @@ class Plan:
         return Sizes(self.leaves, self.width, self.search_width, self.max_splits, self.nodes, self.depthwise)
 
     @property
+    def ragged(self) -> bool:
+        """Whether a feature has a cell for each bin. Categories, levels and vector leaves are searched in windows."""
+        return bool(self.cells) and not (self.layout.categorical or self.symmetric or self.outputs > 1)
+
+    @property
     def histograms_shape(self) -> tuple[int, ...]:
         """One member's histograms. Pair p's smaller child takes slot p; the last slot stands for the root's parent."""
         slots = min(self.leaves, 1 << min(self.depth - 1, 30)) if self.depthwise else 1 + self.max_splits
-        return (slots + 1, self.precision.limbs * self.outputs, WINDOW, self.layout.packing.windows, 2)
+        cells = (self.cells,) if self.ragged else (WINDOW, self.layout.packing.windows)
+        return (slots + 1, self.precision.limbs * self.outputs, *cells, 2)
 
     @property
     def histogram_cells(self) -> int:
@@ -141,6 +152,13 @@ class BinnedRows(NamedTuple):
     columns: Array | None
     level_counts: Array | None
     edges: Array
+
+    @property
+    def value_bins(self) -> Array:
+        """Each numeric feature's bins, less the one for missing values."""
+        if isinstance(self.words, SparseRows):
+            return self.words.bin_counts - 1
+        return 1 + (self.edges != keys.BEYOND).sum(1, jnp.int32)
 
 
 class LevelParams(NamedTuple):

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from hessboost_jax import portable
 from hessboost_jax._grower.quantise import Precision
-from hessboost_jax._numerics import floats, hashing, keys
+from hessboost_jax._numerics import floats, hashing
 from hessboost_jax._numerics.collectives import Axis, psum
 from hessboost_jax._numerics.hashing import Stream
 
@@ -33,18 +33,13 @@ def feature_draws(seed: Array, path: Array, features: int) -> Array:
     return hashing.draw(hashing.draw(cut_seed(seed), path), jnp.arange(features, dtype=jnp.int32))
 
 
-def value_bins(edges: Array) -> Array:
-    """Each numeric feature's bins, less the one for missing values."""
-    return 1 + (edges != keys.BEYOND).sum(1, jnp.int32)
-
-
 def one_of(draw: Array, count: Array) -> Array:
     """A number from 0 to below `count`; or 0."""
     return lax.rem(draw, jnp.maximum(count, 1).astype(jnp.uint32)).astype(jnp.int32)
 
 
 def random_cut(draws: Array, bins: Array) -> Array:
-    """The last left bin that an extra tree tries in each feature, given its `value_bins`."""
+    """The last left bin that an extra tree tries in each feature, given `BinnedRows.value_bins`."""
     return 1 + one_of(draws, bins - 1)
 
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from hessboost_jax._grower import sparse_histograms
 from hessboost_jax._grower.best_split import best_splits, searched_bins
 from hessboost_jax._grower.by_feature import narrow_features
 from hessboost_jax._grower.frontier import initial_frontier, node_rules
@@ -80,6 +81,9 @@ def _with_smaller_children(
         packing, packed_levels = plan.layout.packing, plan.precision.packed_levels or None
         return backend.accumulate(histograms, words, values, now.partition.order, row_ranges, packing, packed_levels)
 
+    if plan.cells:
+        order = now.partition.order
+        return sparse_histograms.with_smaller_children(plan, backend, words, values, order, now.histograms, children)
     if plan.axis is None:
         return accumulate(now.histograms, children.row_ranges)
     slots = children.pairs[..., 0]

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -28,10 +29,15 @@ def _host_bytes() -> int | None:
     return min(limits) + 1024 * sum(map(int, swap))
 
 
+def default_device() -> Any:
+    """Where a call runs unless one of its arrays is pinned elsewhere."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
 def capacity() -> int | None:
     """The most bytes that JAX can hold on its default device, or None if that is not known."""
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    device = chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+    device = default_device()
     return _host_bytes() if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit") or None
 
 

@@ -97,7 +97,7 @@ def accumulate(
     return histograms
 
 
-def _share_ranges(row_ranges: Memory, member: Array, block: Array, blocks: Any, step: int, job: Memory) -> None:
+def share_ranges(row_ranges: Memory, member: Array, block: Array, blocks: Any, step: int, job: Memory) -> None:
     """Gives each row range blocks by its size. Sets `job` to this block's range, its number there, and their count."""
     lane, nodes = thread.number(), row_ranges.shape[1]
     each = -(-nodes // WARP)
@@ -166,7 +166,7 @@ def _fill(
         (pair, group, block, shares, copied), member, lane = job_of_block, thread.block(2), thread.number()
         table, job = thread.shared(tile.cells), thread.shared(8)
         # The sizes of the nodes are known only on the device, so the first warp of each block works out its share.
-        thread.when(lane < WARP)(lambda: _share_ranges(row_ranges, member, block, shares, tile.step, job))
+        thread.when(lane < WARP)(lambda: share_ranges(row_ranges, member, block, shares, tile.step, job))
         teamwork.fill(table, 0, tile.threads)
         thread.barrier()
         (begin, size, slot, number), count = job.load_many(0, 4), job[4]

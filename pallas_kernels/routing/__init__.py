@@ -4,7 +4,8 @@
     route(rows, words, wave, columns=None) -> (RowPartition, int32[members, width, 2] of each child's active rows)
     locate(rows, words, splits) -> int32[members, rows]    the node that each row, active or not, has reached
 
-`columns` is None, or the same bins from `Packing.by_column`.
+`columns` is None, or the same bins from `Packing.by_column`. On CUDA `words` may be `SparseRows`, in which a feature's
+field is twice its number.
 
 A node's active rows are a range of `RowPartition.order`, in any order. The root's range is the whole list, with -1 in
 place of inactive rows. A left child's range starts where its parent's did, and a right child's ends where that did.

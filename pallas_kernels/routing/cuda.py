@@ -12,9 +12,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.packing import read_field, round_up, word_of
+from pallas_kernels.ragged.lookup import find_bins
 from pallas_kernels.routing import RowPartition, Splits, Wave, goes_right, is_listed, list_active
 from pallas_kernels.runtime.simt import Launcher, teamwork, thread
 from pallas_kernels.runtime.simt.thread import Memory
+from pallas_kernels.sparse_rows import SparseRows
 
 _THREADS = 512
 """One for each child of the widest wave."""
@@ -46,7 +48,7 @@ def _split_reader(wave: Any, member: Array) -> Callable[[Array], list[Array]]:
 
 
 def route(
-    launch: Launcher, rows: RowPartition, words: Array, wave: Wave, columns: Array | None = None
+    launch: Launcher, rows: RowPartition, words: Array | SparseRows, wave: Wave, columns: Array | None = None
 ) -> tuple[RowPartition, Array]:
     """See the package."""
     (members, length), width = rows.order.shape, wave.splits.shape[1]
@@ -54,9 +56,7 @@ def route(
         raise ValueError(f"A wave can split at most {_THREADS // 2} nodes; got {width}.")
     unroll = 4 if members * length >= 1 << 19 else 1
 
-    def route_rows(
-        words: Memory, columns: Memory | None, wave: Any, order: Memory, tags: Memory, counts: Memory
-    ) -> None:
+    def route_rows(words: Any, columns: Memory | None, wave: Any, order: Memory, tags: Memory, counts: Memory) -> None:
         member, lane, lowest = thread.block(1), thread.number(), thread.block(0) * (unroll * _THREADS)
         # Each line loads for all of a thread's rows before the next uses them, so that the loads overlap.
         row = [lowest + u * _THREADS + lane for u in range(unroll)]
@@ -84,7 +84,11 @@ def route(
                 bins, packed >> _PLACE_BITS, None if wave.categories is None else category_word
             )
 
-        child = list(map(child_of, list(map(bin_of, row, field, moves)), packed, moves))
+        if isinstance(words, SparseRows):
+            bins = find_bins(words, row, [each >> 1 for each in field], moves)
+        else:
+            bins = list(map(bin_of, row, field, moves))
+        child = list(map(child_of, bins, packed, moves))
         counted = [move & (t & 1 == 1) for move, t in zip(moves, tag, strict=True)]
         rank = [tally.reserve(c, 1, mask) for c, mask in zip(child, counted, strict=True)]
         for u in range(unroll):

@@ -117,7 +117,9 @@ def segments(*nodes: list[Any]) -> list[Segment]:
     return [Segment(node[:-1], node[-1], before[k], total[k]) for k, node in enumerate(nodes)]
 
 
-def subtract(histograms: Memory, member: Array, small: Array, parent: Array, bins: Array | None = None) -> list[Segment]:
+def subtract(
+    histograms: Memory, member: Array, small: Array, parent: Array, bins: Array | None = None
+) -> list[Segment]:
     """The smaller and the larger child. The larger's histogram replaces the parent's."""
     smaller, (window, first_bin) = read(histograms, member, small, bins), place()
     both = segments(smaller, jax.tree.map(jnp.subtract, read(histograms, member, parent, bins), smaller))

@@ -24,6 +24,7 @@ from hessboost_jax._grower.quantise import Precision, quantise, with_counts
 from hessboost_jax._model.model import empty_model
 from hessboost_jax._settings.hyper import on_device
 from pallas_kernels.runtime import backends, lowerings
+from pallas_kernels.sparse_rows import COMMON_CELLS, CommonCells, SparseRows, ragged_cells
 
 pytestmark = [cards.needs_kernels, pytest.mark.backends]
 USUAL, HOPPER = 48 << 10, 112 << 10
@@ -51,7 +52,17 @@ FORESTS = {
 """Rows, features, leaves, and whether a feature is categorical."""
 EXPLAINED = {USUAL: [(MANY, ()), (100, (1,))], HOPPER: []}
 """Rows, and the categorical features."""
+SPARSE = {
+    USUAL: [(2000, NARROW, {"max_leaves": 15}), (2000, NARROW, {"growth": "symmetric", "max_depth": 9})],
+    HOPPER: [],
+}
+"""As `TREES`: one with ragged histograms, and one with windows."""
 THREADS = {
+    "add_entries": {512},
+    "spread_cells": {128},
+    "subtract_cells": {256},
+    "search_cells": {128},
+    "look_up_bins": {256},
     "best_feature": {128},
     "histogram": {512, 1024},
     "score_pairs": {256},
@@ -67,11 +78,13 @@ THREADS = {
 }
 
 
-def grow(backend, rows, layout, settings):
+def grow(backend, rows, layout, settings, sparse=None):
     config = hb.Config(**settings)
     levels = config.packed_levels * (config.precision == "packed")
     precision = Precision(config.precision, rows, levels, counts=config.count_rows)
-    plan = Plan(config, layout, precision, width=Plan(config, layout, precision).parallel_width)
+    plan = Plan(
+        config, layout, precision, width=Plan(config, layout, precision).parallel_width, cells=ragged_cells(sparse)
+    )
     grad, words = jnp.zeros((1, rows)), jnp.zeros((rows, layout.packing.words), jnp.int32)
     integers = quantise(grad, grad, jnp.int32(rows), grad.astype(jnp.uint32), precision)
     hyper = hb.Hyper(path_smooth=1 if config.extra_trees else None)
@@ -80,8 +93,19 @@ def grow(backend, rows, layout, settings):
         with_counts(integers.values, precision), jnp.ones(rows, bool), grad, grad, integers.powers, params
     )
     levels, edges = jnp.ones(1, jnp.int32) if layout.categorical else None, jnp.zeros((layout.num_features, 255), int)
+    words = sparse or words
     binned = BinnedRows(words, layout.packing.by_column(words), levels, edges)
     grow_with(plan, backend, binned, jax.tree.map(lambda x: x[None], inputs))
+
+
+def grow_sparse(backend, rows, layout, settings):
+    from pallas_kernels.ragged import lookup
+
+    shapes = rows + 1, 9 * rows, (layout.num_features + 1, 3), COMMON_CELLS, 8192
+    *arrays, cells, places = (jnp.zeros(shape, jnp.int32) for shape in shapes)
+    sparse = SparseRows(*arrays, common=CommonCells(cells, places))
+    grow(backend, rows, layout, settings, sparse)
+    lookup.bins_of(backend.launch, sparse, jnp.zeros(rows, jnp.int32))
 
 
 def predict(backend, rows, features, leaves, categorical):
@@ -116,7 +140,7 @@ def launches(shared_bytes):
         return [jnp.zeros(each.shape, each.dtype) for each in (*shapes[program.reads :], *program.made)]
 
     backend = backends.with_kernels("recorded", Launcher(record, shared_bytes=shared_bytes))
-    for function, cases in ((grow, TREES), (predict, FORESTS), (explain, EXPLAINED)):
+    for function, cases in ((grow, TREES), (grow_sparse, SPARSE), (predict, FORESTS), (explain, EXPLAINED)):
         for case in cases[shared_bytes]:
             jax.eval_shape(functools.partial(function, backend, *case))
     return list(found.values())
