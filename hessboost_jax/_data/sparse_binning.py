@@ -19,7 +19,7 @@ def _binner(bins: Bins) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
     schema, (owner, edge) = bins.schema, ragged_edges.to_pairs(bins.edges)
     # With its feature in the high half of every key, one sorted table serves all the features.
     high = np.arange(schema.num_features, dtype=np.int64) << 32
-    table = high[owner] + edge
+    table, shift = high[owner] + edge, (schema.num_features >> 16).bit_length()
     before = np.searchsorted(table, high + keys.MISSING).astype(np.int32) - 1
     levels = dict(zip(schema.categorical, np.asarray(bins.levels) if schema.categorical else (), strict=True))
     is_special = np.isin(np.arange(schema.num_features), [*schema.tables, *levels])
@@ -31,7 +31,10 @@ def _binner(bins: Bins) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
         places = dict(zip(features.tolist(), np.split(special, starts)[1:], strict=True))
         for each in places.keys() & schema.tables.keys():
             key[places[each]] = column_keys(schema, each, values[places[each]])
-        found = np.searchsorted(table, high[feature] + key).astype(np.int32) - before[feature]
+        # Searches of neighbouring features find the table in the cache, and NumPy sorts 16 bits in linear time.
+        order, found = np.argsort((feature >> shift).astype(np.uint16), kind="stable"), np.empty(len(key), np.int32)
+        found[order] = np.searchsorted(table, (high[feature] + key)[order])
+        found -= before[feature]
         found[key == keys.MISSING] = 0
         for each in places.keys() & levels.keys():
             found[places[each]] = host_level_numbers(levels[each], key[places[each]])
