@@ -93,14 +93,15 @@ def test_folds_of_a_toy_table(kernels):
 
 
 @pytest.mark.gpu
-def test_many_rows_and_more_cells_than_are_common():
+def test_many_rows_and_more_cells_than_are_common(monkeypatch):
     rng = np.random.default_rng(0)
-    rows, words = rng.integers(200_000, size=3_000_000), rng.zipf(1.2, 3_000_000) % 3000
+    rows, words = rng.integers(200_000, size=2_000_000), rng.zipf(1.2, 2_000_000) % 500
     x = sparse.csr_array((rng.normal(size=len(rows)).astype(np.float32), (rows, words)))
-    y = x @ rng.normal(size=3000)
+    y = x @ rng.normal(size=500)
+    assert ragged_cells(prepare(x, y, None, None).data.words) > 50_000
     found = hb.fit(x, y, hb.Config(max_leaves=127), num_rounds=5)
-    with jax.default_device(jax.devices("cpu")[0]):
-        runs.assert_same_bytes(found, hb.fit(x, y, hb.Config(max_leaves=127), num_rounds=5))
+    monkeypatch.setattr(sparse_runs, "stays_sparse", lambda *_: False)
+    runs.assert_same_bytes(found, hb.fit(x, y, hb.Config(max_leaves=127), num_rounds=5))
 
 
 @cards.needs_kernels
