@@ -102,12 +102,13 @@ class Segment(NamedTuple):
 def read(histograms: Memory, member: Array, slot: Array | int, bins: Array | None = None) -> list[Any]:
     """The thread's bins, and then bin 0. If its window has only so many `bins`, the others are not loaded."""
     window, first_bin = place()
+    own: list[Any] = [*(first_bin + k for k in range(SEGMENT)), 0]
     return [
         [
             tuple(histograms.load_many((member, slot, limb, bin_, window, 0), 2, bins is None or bin_ < bins))
             for limb in range(histograms.shape[2])
         ]
-        for bin_ in (*(first_bin + k for k in range(SEGMENT)), 0)
+        for bin_ in own
     ]
 
 
