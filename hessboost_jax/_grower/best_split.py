@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from hessboost_jax._grower import random_cuts
@@ -25,7 +26,7 @@ def _chance(plan: Plan, binned: BinnedRows, seed: Array, nodes: Array) -> Chance
 
     def in_node(path: Array) -> Chance:
         draws = random_cuts.feature_draws(seed, path, plan.layout.num_features)
-        return Chance(draws, random_cuts.random_cut(draws, random_cuts.value_bins(binned.edges)))
+        return Chance(draws, random_cuts.random_cut(draws, binned.value_bins))
 
     return jax.vmap(jax.vmap(in_node))(Nodes.of(nodes[: plan.search_width]).path)
 
@@ -42,6 +43,19 @@ def _values(split_gain: SplitGain, left: Sums, total: Sums, limits: Sequence[Arr
     return {name: floats.to_bits(floats.flush(value)) for name, value in values.items()}
 
 
+def _columns(plan: Plan) -> np.ndarray:
+    """The feature in each column of `Backend.search`."""
+    return np.arange(plan.layout.num_features) if plan.ragged else plan.features.narrow
+
+
+def searched_bins(plan: Plan, binned: BinnedRows, params: TreeParams) -> Array:
+    """int32[members, columns]: the bins in use in each column; or 0 if the tree did not sample it."""
+    layout = plan.layout
+    bins = jnp.where(layout.is_categorical, np.array(layout.sizes, np.int32), 1 + binned.value_bins)
+    bins = jnp.where(params.features.in_tree, bins[None], 0)
+    return bins[:, _columns(plan)] if layout.packing.wide else bins
+
+
 def best_splits(
     plan: Plan,
     backend: Backend,
@@ -50,23 +64,26 @@ def best_splits(
     params: TreeParams,
     children: Children,
     allowed: Array | None,
+    bins: Array,
 ) -> tuple[Array, SplitInfo]:
     """Searches the new nodes of all members, once the smaller siblings' histograms are built.
 
-    `allowed` is bool[members, search_width, 2, features], from interaction constraints; or None.
+    `allowed` is bool[members, search_width, 2, features], from interaction constraints; or None. `bins` is from
+    `searched_bins`.
 
     Returns:
         The histograms, with the larger siblings' too; and each node's best split.
     """
-    features, chance, only, subsets = plan.features, None, None, None
+    features, columns = plan.features, _columns(plan)
+    chance, only, subsets = None, None, None
     if plan.config.extra_trees:
         chance = over_members(functools.partial(_chance, plan, binned))(params.features.seed, children.nodes)
-        only = chance.only[..., features.narrow] if plan.layout.packing.wide else chance.only
-    signs = jnp.asarray(plan.signs[features.narrow])
+        only = chance.only[..., columns] if plan.layout.packing.wide else chance.only
+    signs = jnp.asarray(plan.signs[columns])
     histograms, gains, cuts = backend.search(
-        histograms, children.pairs, children.constraints, signs, plan.split_gain, plan.outputs, only
+        histograms, children.pairs, children.constraints, signs, plan.split_gain, plan.outputs, only, bins
     )
-    if len(features.others):
+    if len(features.others) and not plan.ragged:
         given = (gains, cuts), jnp.asarray(plan.signs), binned.level_counts, params.categories, chance
         gains, cuts, subsets = backend.search_features(features, plan.search_rules, histograms, children, *given)
     best = backend.best_feature(SAMPLER, params.features, children.nodes, gains, cuts, allowed, subsets)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hessboost_jax._grower.best_split import best_splits
+from hessboost_jax._grower import sparse_histograms
+from hessboost_jax._grower.best_split import best_splits, searched_bins
 from hessboost_jax._grower.frontier import initial_frontier, node_rules
 from hessboost_jax._grower.level_split import level_splits
 from hessboost_jax._grower.plan import BinnedRows, Plan, TreeParams
@@ -67,6 +68,9 @@ def _with_smaller_children(
         packing, packed_levels = plan.layout.packing, plan.precision.packed_levels or None
         return backend.accumulate(histograms, words, values, now.partition.order, row_ranges, packing, packed_levels)
 
+    if plan.cells:
+        order = now.partition.order
+        return sparse_histograms.with_smaller_children(plan, backend, words, values, order, now.histograms, children)
     if plan.axis is None:
         return accumulate(now.histograms, children.row_ranges)
     slots = children.pairs[..., 0]
@@ -101,6 +105,9 @@ def run_waves(
 ) -> tuple[Frontier, RowPartition]:
     """Grows a tree for each member. Returns the frontiers, with every node in the table, and where the rows are."""
     rules, words, backend = node_rules(plan), binned.words, _for_sampled_columns(plan, backend, binned, params)
+    bins = searched_bins(plan, binned, params)
+    if plan.ragged:
+        backend = sparse_histograms.with_ragged_search(plan, backend, words)
 
     def wave(now: _Growth) -> _Growth:
         frontier, counts = now.frontier, (now.local_counts, now.global_counts)
@@ -112,7 +119,7 @@ def run_waves(
             sets = over_members(functools.partial(_interaction_sets, plan))(frontier, known, children.nodes)
             allowed = (sets[..., None] & plan.interaction_sets[None, None, None]).any(-2)
             known = over_members(write_pairs)(known, frontier.first_pair, sets)
-        search = level_splits if plan.symmetric else best_splits
+        search = level_splits if plan.symmetric else functools.partial(best_splits, bins=bins)
         histograms, best = search(plan, backend, binned, histograms, params, children, allowed)
 
         size_limits = params.max_depth, params.max_leaves

@@ -1,6 +1,7 @@
 """The values of the best splits in XLA."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,10 +19,17 @@ from pallas_kernels.split_values import Formula, goes_left
 
 def split_values(features: Features, histograms: Array, children: Children, best: SplitInfo, formula: Formula) -> Any:
     """See the package."""
-    size = int(features.sizes.max())
+    read = functools.partial(feature_histogram, features)
+    return values_from(read, int(features.sizes.max()), histograms, children, best, formula)
+
+
+def values_from(
+    read: Callable[..., Array], size: int, histograms: Array, children: Children, best: SplitInfo, formula: Formula
+) -> Any:
+    """For histograms of any form. `read` is as `feature_histogram` without its first argument."""
 
     def in_node(histograms: Array, slot: Array, limits: Array, feature: Array, cut: Array) -> Any:
-        cells = feature_histogram(features, histograms, slot, feature, size)
+        cells = read(histograms, slot, feature, size)
         left = jnp.where(goes_left(jnp.arange(size, dtype=jnp.int32), cut)[None, :, None], cells, 0)
         return formula(as_sums(left.sum(1, jnp.int32), 1), as_sums(cells.sum(1, jnp.int32), 1), list(limits))
 

@@ -17,6 +17,7 @@ _CALLS = {"triton": "custom_call @__gpu$xla.gpu.triton", "mosaic": "custom_call 
 _NAMES = (
     "tree_shap|histogram|route_rows|search_splits|rank_and_select|make_children|sum_leaves|best_feature|walk_forest"
     "|score_pairs|best_level_cuts|search_features|split_values"
+    "|add_entries|spread_cells|subtract_cells|search_cells|look_up_bins"
 )
 
 
