@@ -1,6 +1,7 @@
 """An accurate model in one call, with nothing to tune."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypedDict, Unpack, overload
@@ -13,6 +14,7 @@ from hessboost_jax._autofit.race import MOST_STAGES, Race
 from hessboost_jax._autofit.report import AutofitReport
 from hessboost_jax._data import row_arrays
 from hessboost_jax._data.bins import SAMPLE_SIZE
+from hessboost_jax._data.dataset import Dataset
 from hessboost_jax._fit.diagnostics import warn_if_coarse
 from hessboost_jax._fit.folds import Folds, Splits, make_splits
 from hessboost_jax._fit.interrupt import Interrupted, Listener
@@ -24,6 +26,7 @@ from hessboost_jax._numerics.pytrees import is_traced
 from hessboost_jax._objectives.builtin import ObjectiveName, names_where
 from hessboost_jax._objectives.metrics import Scorer, normalise_metrics, resolve_metrics
 from hessboost_jax._objectives.resolve import resolve_objective
+from hessboost_jax._programs.program import to_device
 from hessboost_jax._settings import checks
 from hessboost_jax._settings.config import Config
 from hessboost_jax._settings.grid import members_of
@@ -105,7 +108,8 @@ def autofit(
         folds: As in `cross_validate`. A number of folds is stratified by the labels, or keeps groups whole.
         config: Static settings for all members, such as `quantiles` or constraints. Those that the portfolio chooses
             must be left out.
-        hyper: The same for traced settings, such as `huber_delta`.
+        hyper: The same for traced settings, such as `huber_delta`. `scale_pos_weight` multiplies the positive rows'
+            weights, for the start and the metric too.
         max_rounds: The most rounds that the model may have, from 32 up.
         metrics: The one metric that stops, drops and weighs the members; by default the objective's.
         group: One id per row. The rows of a group or a query always share a fold.
@@ -157,6 +161,8 @@ def autofit(
         progress=progress,
         members=[first.at_stage(most_stages // 2)],
     )
+    if hyper.scale_pos_weight != 1:
+        run, hyper = _with_positives_weighed(run, hyper.scale_pos_weight), hyper.replace(scale_pos_weight=1.0)
     given = run.unpadded or run
     splits, scorer = _splits_and_scorer(given, folds, (X, y, group))
     weights = row_arrays.host_weights(given.data.weight, given.data.num_rows)
@@ -194,6 +200,20 @@ def _shared_settings(objective: Any, config: Config | None, hyper: Hyper | None,
 def _usual_objective(y: Any) -> ObjectiveName:
     labels = np.asarray(row_arrays.from_frame("y", y))
     return "binary" if labels.dtype.kind in "biuf" and np.isin(labels, (0, 1)).all() else "regression"
+
+
+def _with_positives_weighed(run: Run, factor: Any) -> Run:
+    """`scale_pos_weight` as part of the rows' weights, so that the metric scores the loss that the members train on."""
+    if np.size(run.data.y) != run.data.num_rows:
+        raise ValueError("autofit cannot score scale_pos_weight with several labels a row. Use weight, or fit.")
+
+    def weighed(each: Run) -> Run:
+        factors = np.where(np.ravel(np.asarray(each.data.y)) == 1, np.float32(factor), np.float32(1))
+        weight = to_device(row_arrays.host_weights(each.data.weight, each.data.num_rows) * factors)
+        data = Dataset(**vars(each.data) | {"weight": weight})
+        return dataclasses.replace(each, data=data, unpadded=each.unpadded and weighed(each.unpadded))
+
+    return weighed(run)
 
 
 def _splits_and_scorer(run: Run, folds: Any, given: tuple[Any, Any, Any]) -> tuple[Splits, Scorer]:
@@ -242,7 +262,7 @@ def _follow(
 
 
 def _report_faults(race: Race, report: AutofitReport) -> None:
-    """Raises if no member learnt anything because of a fault, and else warns of those that failed."""
+    """Raises if no member learnt anything because of a fault, and else warns of failures and of a constant model."""
     failed = [f"member {number}: {each.failure}." for number, each in enumerate(race.entrants) if each.failure]
     message = "\n".join([f"autofit failed for {len(failed)} of {len(race.entrants)} members:", *failed[:8]])
     if len(failed) == len(race.entrants) and not report.weights.any():
@@ -251,4 +271,9 @@ def _report_faults(race: Race, report: AutofitReport) -> None:
         raise ValueError(f"The metric {report.metric!r} was never finite on the held-out rows, so no member is best.")
     if failed:
         warn(f"{message}\nOnly their rounds before the fault can be in the model.")
+    if not report.weights.any():
+        warn(
+            f"autofit's model is a constant, with 0 rounds: no member improved {report.metric!r} on the held-out rows. "
+            "Check the features and the labels, or try another metric."
+        )
     warn_if_coarse(max(each.coarseness for each in race.entrants))

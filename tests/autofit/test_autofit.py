@@ -91,11 +91,28 @@ def test_a_time_series_is_scored_on_its_future():
     assert report.score == pytest.approx(log_loss(report.predictions[later], Y[later], WEIGHT[later]), rel=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:autofit's model is a constant")
 @pytest.mark.parametrize("y", [ROW == 7, ROW < 0, np.array([0, 1, 0, 1])], ids=["one row", "one class", "tiny"])
 def test_too_little_to_learn_from_gives_the_base_rate(y):
     model, report = run(y.astype(int), weight=np.ones(len(y)), offset=np.zeros(len(y)))
     assert np.isfinite(report.score) and report.score < 1.2
     assert np.mean(np.asarray(hb.predict(model, X))) == pytest.approx(y.mean(), rel=0.5, abs=1e-6)
+
+
+def test_a_constant_model_warns():
+    with pytest.warns(UserWarning, match="a constant, with 0 rounds: no member improved 'logloss'"):
+        model = run(hyper=hb.Hyper(reg_alpha=1e9))[0]
+    assert int(model.num_rounds) == 0
+
+
+def test_the_weight_of_the_positive_class_is_scored_too():
+    y = np.quantile(SCORE, 0.9) < SCORE
+    model, report = run(y, hyper=hb.Hyper(scale_pos_weight=9), max_rounds=64)
+    weight = WEIGHT * np.where(y, 9, 1)
+    assert report.score == pytest.approx(log_loss(report.predictions, y, weight), rel=1e-5)  # They are float32.
+    assert int(model.num_rounds) > 0 and report.score < 0.9 * np.log(2)
+    # The classes now weigh about the same. With the factor left out or taken twice, this mean is near 0.1 or 0.9.
+    assert np.average(report.predictions, weights=weight) == pytest.approx(0.5, abs=0.15)
 
 
 def test_a_member_that_fails_is_named_and_left_out(monkeypatch):
@@ -200,6 +217,7 @@ def test_settings_past_the_portfolio_are_new_and_compile_nothing_new():
         ({"hyper": hb.grid(hb.Hyper(), reg_alpha=[0, 1])}, "not a grid"),
         ({"y": Y[:2], "weight": None, "offset": None}, "folds=3 needs as many rows"),
         ({"y": ROW[:3], "weight": None, "offset": None, "objective": "multiclass"}, "more rows a class"),
+        ({"y": np.c_[Y, 1 - Y], "hyper": hb.Hyper(scale_pos_weight=2)}, "several labels a row"),
         ({"y": 2 * Y, "objective": "binary"}, "y must be"),
         ({"y": ROW == 7, "metrics": "auc"}, "'auc' is not defined"),
     ],
