@@ -61,11 +61,16 @@ class Entrant(NamedTuple):
         return self._replace(outcome=outcome, sums=None, trees=self.trees[: self.best])
 
 
-def verdict(losses: tuple[float, ...], leader: float, most: int) -> Outcome:
-    """What becomes of a member with these losses by stage, when the lowest of any member is `leader`."""
+def verdict(losses: tuple[float, ...], leader: float, most: int, may_be_flat: bool = False) -> Outcome:
+    """What becomes of a member with these losses by stage, when the lowest of any member is `leader`.
+
+    A metric that `may_be_flat`, such as the error rate, stays at its start until some margin crosses a threshold. So
+    until a member improves on its start, the stages that tie with it do not count.
+    """
     done, lowest = len(losses) - 1, min(losses)
     best = losses.index(lowest)
-    if done - best >= max(2, best // 4):
+    ties = losses.count(lowest) - 1 if may_be_flat and best == 0 and np.isfinite(lowest) else 0
+    if done - best - ties >= max(2, best // 4):
         return "stopped"
     # It is hopeless if three times what it gained in the last quarter of its stages would not take it to the leader.
     if done >= _GRACE and lowest - 3 * (min(losses[: -(done // 4)]) - lowest) > leader:
@@ -117,9 +122,12 @@ class Race:
                 return
             yield from self._advance(running, stage)
             leader = min(min(each.losses) for each in self.entrants)
+            # An objective's own metric ties only where nothing is learnt, and waiting would take every stage.
+            may_be_flat = self._run.metrics is not None
             for number in running:
                 entrant = self.entrants[number]
-                if (outcome := "failed" if entrant.failure else verdict(entrant.losses, leader, most)) != "running":
+                outcome = "failed" if entrant.failure else verdict(entrant.losses, leader, most, may_be_flat)
+                if outcome != "running":
                     self.entrants[number] = entrant.ended(outcome)
 
     def _out_of_fold(self, sums: np.ndarray) -> np.ndarray:

@@ -183,6 +183,21 @@ def test_the_verdict_on_a_member(losses, leader, outcome):
     assert race.verdict(losses, leader, 6) == outcome
 
 
+def test_a_flat_metric_may_tie_with_its_start():
+    assert race.verdict((9, 9, 9), 9, 6) == "stopped"
+    for losses in [(9, 9, 9), (9, 9, 9, 9, 9.5)]:
+        assert race.verdict(losses, 9, 6, True) == "running"
+    for losses in [(9, 9.5, 9, 9.5), (9, 8, 8, 8), (np.inf,) * 3]:
+        assert race.verdict(losses, min(losses), 6, True) == "stopped"
+
+
+@pytest.mark.slow
+def test_the_error_rate_of_a_rare_class_improves_after_a_flat_start():
+    y = np.quantile(X[:, 0], 0.95) < X[:, 0]
+    report = run(y, metrics="error", num_settings=1, hyper=hb.Hyper(max_delta_step=0.2))[1]
+    assert report.members[0].rounds > 64 and report.score < np.average(y, weights=WEIGHT) / 2
+
+
 def test_selection_finds_the_weights_of_least_squares():
     parts = np.random.default_rng(0).normal(size=(3, 1, 5000)).astype(np.float32)
     origin = np.full_like(parts[0], 5)
