@@ -102,8 +102,8 @@ def autofit(
     gets, and the trees from all rows go into the model. Arguments that are not listed here are as in `fit`.
 
     Args:
-        objective: As in `Config`. By default that of `config`; without one, "binary" if every label is 0 or 1, and
-            else "regression".
+        objective: As in `Config`. By default that of `config`, unless that is "regression", the default of every
+            `Config`. Then it is "binary" if every label is 0 or 1, and else "regression".
         num_settings: How many settings to try. By default the whole portfolio, or less of it for a large table.
         folds: As in `cross_validate`. A number of folds is stratified by the labels, or keeps groups whole.
         config: Static settings for all members, such as `quantiles` or constraints. Those that the portfolio chooses
@@ -181,9 +181,10 @@ def autofit(
 
 
 def _shared_settings(objective: Any, config: Config | None, hyper: Hyper | None, y: Any) -> tuple[Config, Hyper]:
-    if config is None:
-        config = Config(objective=_usual_objective(y) if objective is None else objective)
+    config = Config() if config is None else config
     checks.instance("config", config, Config)
+    if objective is None and config.objective == Config.objective:
+        objective = _usual_objective(y)
     if objective is not None and objective != config.objective:
         if config.objective != Config.objective:
             raise ValueError(f"objective is {objective!r}, but config has {config.objective!r}; keep one.")

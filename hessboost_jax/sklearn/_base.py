@@ -142,7 +142,9 @@ class Estimator(Parameters):
         with self._limit_threads():
             if automatic:
                 options = {key: value for key, value in options.items() if key not in _NOT_WITH_AUTOFIT} | others
-                found, self.autofit_report_ = autofit(x, y, config=config, hyper=hyper, return_report=True, **options)
+                found, self.autofit_report_ = autofit(
+                    x, y, objective=config.objective, config=config, hyper=hyper, return_report=True, **options
+                )
                 self._keep(found, {}, 0, False)
             else:
                 options |= others

@@ -11,6 +11,7 @@ import runs
 
 import hessboost_jax as hb
 from hessboost_jax._autofit import portfolio, race, selection
+from hessboost_jax._autofit.autofit import _shared_settings
 from hessboost_jax._objectives.builtin import DEFINITIONS
 
 ROWS = 500
@@ -113,6 +114,31 @@ def test_the_weight_of_the_positive_class_is_scored_too():
     assert int(model.num_rounds) > 0 and report.score < 0.9 * np.log(2)
     # The classes now weigh about the same. With the factor left out or taken twice, this mean is near 0.1 or 0.9.
     assert np.average(report.predictions, weights=weight) == pytest.approx(0.5, abs=0.15)
+
+
+@pytest.mark.parametrize(
+    ("objective", "config", "y", "expected"),
+    [
+        (None, hb.Config(precision="exact"), Y, "binary"),
+        (None, hb.Config(precision="exact"), SCORE, "regression"),
+        ("regression", hb.Config(precision="exact"), Y, "regression"),
+        (None, hb.Config(objective="poisson", precision="exact"), Y, "poisson"),
+    ],
+)
+def test_the_objective_follows_the_labels_unless_one_is_named(objective, config, y, expected):
+    assert _shared_settings(objective, config, None, y)[0] == hb.Config(objective=expected, precision="exact")
+
+
+def test_the_regressor_regresses_on_labels_of_0_and_1(monkeypatch):
+    pytest.importorskip("sklearn")
+    from hessboost_jax.sklearn import HessboostRegressor, _base
+
+    def settled(x, y, config, hyper, objective=None, **_):
+        raise LookupError(_shared_settings(objective, config, hyper, y)[0].objective)
+
+    monkeypatch.setattr(_base, "autofit", settled)
+    with pytest.raises(LookupError, match="regression"):
+        HessboostRegressor(autofit=True).fit(X, Y)
 
 
 def test_a_member_that_fails_is_named_and_left_out(monkeypatch):
