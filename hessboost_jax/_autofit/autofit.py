@@ -168,7 +168,8 @@ def autofit(
     weights = row_arrays.host_weights(given.data.weight, given.data.num_rows)
     counted = weights[weights > 0]
     count = num_settings or portfolio.default_size(len(counted) * given.schema.num_features)
-    config = config.replace(num_classes=given.config.num_classes)
+    count_rows = config.count_rows or portfolio.are_uneven(counted)
+    config = config.replace(num_classes=given.config.num_classes, count_rows=count_rows)
     settings = portfolio.portfolio(count, config, hyper, len(counted), float(np.median(counted)))
     race = Race(run, splits, settings, batch_size)
 

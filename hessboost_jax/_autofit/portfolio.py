@@ -1,6 +1,7 @@
 """The settings that `autofit` tries. They were chosen on the tuning half of the tables in benchmarks/autofit."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +54,8 @@ _CHOSEN = {
     Hyper: set(_COMMON).union(*(entry[1] for entry in _PORTFOLIO)),
 }
 _IN_HESSIAN_UNITS = ("reg_lambda", "cat_l2", "min_child_weight")
+_UNEVEN = 4
+"""Balancing two classes takes the mean weight to at most twice the median, which is not worth doubled histograms."""
 _RISE, _HIGHEST_RATE = 0.16, 0.3
 
 
@@ -93,6 +96,14 @@ def refuse_chosen(settings: Config | Hyper) -> None:
 def default_size(cells: int) -> int:
     """How many settings a table of so many rows times columns gets."""
     return len(_PORTFOLIO) if cells <= 1 << 22 else 6 if cells <= 1 << 25 else 3
+
+
+def are_uneven(weights: np.ndarray) -> bool:
+    """Whether these positive weights call for `count_rows`.
+
+    Without it rows are estimated from Hessians, and a typical row passes for the median weight over the mean.
+    """
+    return math.fsum(weights) > _UNEVEN * len(weights) * float(np.median(weights))
 
 
 def portfolio(count: int, config: Config, hyper: Hyper, rows: int = 0, typical_weight: float = 1.0) -> list[Setting]:

@@ -141,6 +141,21 @@ def test_the_regressor_regresses_on_labels_of_0_and_1(monkeypatch):
         HessboostRegressor(autofit=True).fit(X, Y)
 
 
+def test_only_very_uneven_weights_need_counted_rows():
+    assert portfolio.are_uneven(np.where(ROW == 0, 1e4, WEIGHT))
+    assert not any(map(portfolio.are_uneven, (np.ones(ROWS), WEIGHT * 1e6, np.where(ROW % 100, 1, 99))))
+    assert not any(member.config.count_rows for member in result()[1].members)
+
+
+@pytest.mark.slow
+def test_one_heavy_row_blocks_no_split():
+    heavy = int(np.argmin(np.abs(SCORE - SCORE.mean())))
+    # It always trains, so that its own error does not decide the race.
+    folds = [(ROW[(ROW % 3 != n) | (heavy == ROW)], ROW[(n == ROW % 3) & (heavy != ROW)]) for n in range(3)]
+    report = run(SCORE, weight=np.where(heavy == ROW, 1e5, 1), offset=None, folds=folds, num_settings=3)[1]
+    assert max(member.score for member in report.members) < 0.9 * SCORE.std()
+
+
 def test_a_member_that_fails_is_named_and_left_out(monkeypatch):
     kind, good, _ = portfolio._PORTFOLIO[0]
     monkeypatch.setattr(portfolio, "_HIGHEST_RATE", np.inf)
