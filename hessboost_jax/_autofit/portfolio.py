@@ -54,6 +54,7 @@ _CHOSEN = {
     Hyper: set(_COMMON).union(*(entry[1] for entry in _PORTFOLIO)),
 }
 _IN_HESSIAN_UNITS = ("reg_lambda", "cat_l2", "min_child_weight")
+"""Not `cat_smooth`. It is also the least rows of a level, so scaled by large weights it would rule out every level."""
 _UNEVEN = 4
 """Balancing two classes takes the mean weight to at most twice the median, which is not worth doubled histograms."""
 _RISE, _HIGHEST_RATE = 0.16, 0.3
