@@ -45,7 +45,9 @@ def make_splits(
     """The folds of unpadded `data`. `given` is the caller's own X, y and group, for a splitter to read."""
     counted = row_arrays.host_weights(data.weight, data.num_rows) > 0
     group = None if data.queries is None else np.asarray(data.queries.of_row)
-    is_splitter = hasattr(folds, "split") and not isinstance(folds, str | bytes)
+    # pandas gives a column or a label named "split" as an attribute.
+    is_splitter = callable(getattr(folds, "split", None)) and not isinstance(folds, str | bytes)
+    is_splitter = is_splitter and not hasattr(folds, "__array__")
     is_pairs = isinstance(folds, list | tuple) and all(isinstance(each, list | tuple) for each in folds[:1])
     if is_splitter or is_pairs or isinstance(folds, Iterator):
         if split is not None:

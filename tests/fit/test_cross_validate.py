@@ -8,7 +8,8 @@ import pytest
 import runs
 
 import hessboost_jax as hb
-from hessboost_jax._fit.folds import assign_folds
+from hessboost_jax._fit.folds import assign_folds, make_splits
+from hessboost_jax._objectives.resolve import resolve_objective
 
 ROUNDS, PATIENCE = 30, 3
 CONFIG = runs.RUNS["binary"].config
@@ -173,6 +174,14 @@ def test_groups_stay_whole():
 
 
 ROW = np.arange(len(Y))
+
+
+def test_a_column_or_a_label_named_split_is_no_splitter():
+    pandas, fold = pytest.importorskip("pandas"), ROW % 3
+    data = hb.dataset(hb.fit_bins(X), X, Y)
+    for folds in (pandas.DataFrame({"split": fold}), pandas.Series(fold, index=["split", *map(str, ROW[1:])])):
+        splits = make_splits(folds, None, data, resolve_objective(CONFIG, data), 0, (X, Y, None))
+        np.testing.assert_array_equal(splits.fold, fold)
 
 
 @pytest.mark.parametrize(
