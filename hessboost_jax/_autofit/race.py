@@ -90,7 +90,7 @@ class Race:
         self._run, self._config, data = run, settings[0].config, run.data
         trains, holds = (with_length(each, data.num_rows, 1) for each in splits)
         self._trains = jax.device_put(np.concatenate([trains, np.ones_like(trains[:1])]))
-        self._fold = with_length(np.maximum(splits.fold, 0), data.num_rows)
+        self._holds, self._times_held = holds, np.maximum(holds.sum(0), 1).astype(np.float32)
         self._scored = data.replace(weight=host_weights(data.weight, data.num_rows) * holds.any(0))
         models, status = jax.device_get(stages.starts(self._config, data, self._trains))
         if status.any():
@@ -131,7 +131,11 @@ class Race:
                     self.entrants[number] = entrant.ended(outcome)
 
     def _out_of_fold(self, sums: np.ndarray) -> np.ndarray:
-        return np.take_along_axis(sums, self._fold[None, None], 0)[0]
+        """Each row's mean margins in the folds that hold it out, added in their order; 0 if there is none."""
+        total = np.zeros(sums.shape[1:], np.float32)
+        for own, held in zip(sums[:-1], self._holds, strict=True):
+            total += np.where(held, own, np.float32(0))
+        return total / self._times_held
 
     def _batch_size(self, config: Config, members: int, most: int | None) -> int:
         """Runs in a batch. All of a config's batches have this size, so that they share a program."""

@@ -35,7 +35,7 @@ class AutofitReport:
         metric: The name of the metric.
         score: That of `predictions`, over all the rows that were held out.
         predictions: float32[rows] or [rows, outputs], with the offset and the link. Each row's is the weighted sum of
-            the runs that did not train on it; NaN if no fold held it out.
+            the runs that held it out, averaged over their folds before the link; NaN if no fold held it out.
         fold: int32[rows], the fold in which each row was held out: the last if there were several, and -1 if none.
     """
 

@@ -156,6 +156,16 @@ def test_one_heavy_row_blocks_no_split():
     assert max(member.score for member in report.members) < 0.9 * SCORE.std()
 
 
+def test_a_row_in_several_folds_gets_their_mean_margin():
+    # No tree moves a margin, so each fold predicts the rate of its own training rows.
+    folds = [(ROW[start : start + 100], ROW[first:]) for start, first in ((0, 300), (100, 400), (200, 450))]
+    with pytest.warns(UserWarning, match="is a constant"):
+        report = run(folds=folds, hyper=hb.Hyper(reg_alpha=1e9), offset=np.zeros(ROWS))[1]
+    starts = logit(np.array([np.average(Y[rows], weights=WEIGHT[rows]) for rows, _ in folds]))
+    expected = np.cumsum(starts) / [1, 2, 3]
+    np.testing.assert_allclose(logit(report.predictions[[300, 400, 450]]), expected, atol=1e-5)  # They are float32.
+
+
 def test_a_member_that_fails_is_named_and_left_out(monkeypatch):
     kind, good, _ = portfolio._PORTFOLIO[0]
     monkeypatch.setattr(portfolio, "_HIGHEST_RATE", np.inf)
