@@ -138,6 +138,7 @@ def autofit(
     batch_size = None if batch_size is None else checks.whole("batch_size", batch_size, 1)
     if len(normalise_metrics(metrics) or ()) > 1:
         raise ValueError(f"autofit follows one metric, but metrics has several: {metrics!r}.")
+    _refuse_text(y)
     config, hyper = _shared_settings(objective, config, hyper, y)
     most_stages = int(min(MOST_STAGES * stages.ROUNDS, limit)) // stages.ROUNDS
 
@@ -197,6 +198,17 @@ def _shared_settings(objective: Any, config: Config | None, hyper: Hyper | None,
     portfolio.refuse_chosen(config)
     portfolio.refuse_chosen(members[0])
     return config, members[0]
+
+
+def _refuse_text(y: Any) -> None:
+    """Raises for labels that are names. Whatever else is wrong with them is left to `prepare`."""
+    with contextlib.suppress(ValueError):  # A pytree of arrays may be ragged.
+        labels = np.asarray(y)
+        if labels.dtype.kind in "OSTU" and any(isinstance(label, str | bytes) for label in labels.flat):
+            raise TypeError(
+                "y must hold numbers; it holds text. For classes with names, use "
+                "hessboost_jax.sklearn.HessboostClassifier(autofit=True)."
+            )
 
 
 def _usual_objective(y: Any) -> ObjectiveName:

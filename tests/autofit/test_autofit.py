@@ -293,6 +293,13 @@ def test_bad_input(options, message):
         run(**options)
 
 
+def test_names_as_labels_point_to_the_classifier():
+    names, pandas = np.array(["no", "yes"])[Y], pytest.importorskip("pandas")
+    for y in (names, names.tolist(), pandas.Series(names, dtype="category"), pandas.DataFrame({"y": names})):
+        with pytest.raises(TypeError, match=r"HessboostClassifier\(autofit=True\)"):
+            run(y, objective="binary")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1, 5, 100])
 def test_the_batch_size_changes_nothing(batch_size):
