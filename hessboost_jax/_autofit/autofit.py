@@ -107,7 +107,7 @@ def autofit(
         num_settings: How many settings to try. By default the whole portfolio, or less of it for a large table.
         folds: As in `cross_validate`. A number of folds is stratified by the labels, or keeps groups whole.
         config: Static settings for all members, such as `quantiles` or constraints. Those that the portfolio chooses
-            must be left out.
+            must be left out; at their default values they count as left out, and are replaced.
         hyper: The same for traced settings, such as `huber_delta`. `scale_pos_weight` multiplies the positive rows'
             weights, for the start and the metric too.
         max_rounds: The most rounds that the model may have, from 32 up.
