@@ -83,6 +83,10 @@ def _as_booster(model: Model) -> Any:
     if model.averaged:
         # LightGBM would explain the sum of a forest's trees, and not their mean.
         model = model.replace(leaves=np.asarray(model.leaves) / max(int(model.num_rounds), 1), averaged=False)
+    # The file counts an empty leaf as one row. Beside counts this large, that moves no SHAP value.
+    rows = np.asarray(model.trees.leaf_rows)
+    factors = np.maximum(2**30 // np.maximum(rows.sum(-1, np.int64, keepdims=True), 1), 1)
+    model = model.replace(trees=model.trees.replace(leaf_rows=(rows * factors).astype(np.int32)))
     with tempfile.TemporaryDirectory() as folder:
         to_lightgbm(model, path := Path(folder, "model.txt"), hyper=Hyper())
         return lightgbm.Booster(model_file=path)

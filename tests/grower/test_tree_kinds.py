@@ -6,6 +6,7 @@ import pytest
 import runs
 
 import hessboost_jax as hb
+from hessboost_jax._formats.shap_trees import to_shap
 
 SYMMETRIC = hb.Config(growth="symmetric", max_depth=6)
 
@@ -50,9 +51,16 @@ def test_a_symmetric_model_saves_and_goes_to_the_peers(small, tmp_path):
     hb.to_lightgbm(model, tmp_path / "model.txt")
     hb.to_xgboost(model, tmp_path / "model.json")
     rows = xgboost.DMatrix(x, feature_types=list("qqqqccq"), enable_categorical=True)
-    theirs = lightgbm.Booster(model_file=tmp_path / "model.txt").predict(x)
-    for found in (theirs, xgboost.Booster(model_file=tmp_path / "model.json").predict(rows)):
+    first, second = (
+        lightgbm.Booster(model_file=tmp_path / "model.txt"),
+        xgboost.Booster(model_file=tmp_path / "model.json"),
+    )
+    parts = first.predict(x, pred_contrib=True), second.predict(rows, pred_contribs=True)
+    for found in (first.predict(x), second.predict(rows), *(each.sum(1) for each in parts)):
         np.testing.assert_allclose(found, hb.predict(model, x), atol=1e-5)  # They add in another order or width.
+    # With squared error a cover is a count of rows, and in these two an empty leaf weighs next to nothing.
+    for found in (parts[1], to_shap(model).predict(x, pred_contrib=True)):
+        np.testing.assert_allclose(found, hb.shap_values(model, x), atol=1e-5)
 
 
 def test_noise_changes_the_splits_and_limits_lower_the_depth(small):

@@ -133,7 +133,8 @@ def _block(schema: Schema, tree: neutral_tree.Tree, rate: np.floating) -> str:
     thresholds = tree.threshold.astype(object)
     thresholds[coded] = list(range(len(sets)))
     hessian = tree.hessian.astype(np.float64)
-    rows = (tree.rows if tree.rows.any() else _as_counts(hessian)).astype(np.int64)
+    # LightGBM's SHAP values divide by the counts, so an empty leaf counts as one row.
+    rows = (np.maximum(tree.rows, 1) if tree.rows.any() else _as_counts(hessian)).astype(np.int64)
     entries: dict[str, Iterable[Any]] = {
         "num_leaves": [len(tree.values)],
         "num_cat": [len(sets)],

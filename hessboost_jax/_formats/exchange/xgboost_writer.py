@@ -113,6 +113,11 @@ def _turned(schema: Schema, tree: neutral_tree.Tree) -> tuple[neutral_tree.Tree,
     return tree.swapped(all_left | (coded & ~tree.others_left)), narrow(condition)
 
 
+def _without_zeros(cover: np.ndarray) -> np.ndarray:
+    """XGBoost's SHAP values divide by the covers, so an empty leaf gets a millionth of the lightest other one."""
+    return np.where(cover == 0, max(float(np.abs(cover[cover != 0]).min()) / 2**20, 1e-30), cover)
+
+
 def _tree(schema: Schema, tree: neutral_tree.Tree, number: int) -> dict[str, Any]:
     """Split i's children are nodes 2i + 1 and 2i + 2."""
     tree, condition = _turned(schema, tree)
@@ -128,7 +133,7 @@ def _tree(schema: Schema, tree: neutral_tree.Tree, number: int) -> dict[str, Any
     first_child = 2 * np.arange(len(tree.left)) + 1
     node_of_split = np.flatnonzero(~is_leaf)[np.argsort(own[~is_leaf])]
     # XGBoost's SHAP values weigh leaves by Hessians, which a model from LightGBM 2.2 or older lacks.
-    cover = tree.hessian if tree.hessian.any() else np.maximum(tree.rows, 1)
+    cover = _without_zeros(tree.hessian) if tree.hessian.any() else np.maximum(tree.rows, 1)
     hessian = np.minimum(cover.astype(np.float64) * width, 1e30)
     coded = np.flatnonzero(by_node(tree.is_categorical, False, bool))
     sets = [tree.codes[split] for split in own[coded]]
