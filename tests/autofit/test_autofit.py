@@ -151,7 +151,7 @@ def test_only_very_uneven_weights_need_counted_rows():
 def test_one_heavy_row_blocks_no_split():
     heavy = int(np.argmin(np.abs(SCORE - SCORE.mean())))
     # It always trains, so that its own error does not decide the race.
-    folds = [(ROW[(ROW % 3 != n) | (heavy == ROW)], ROW[(n == ROW % 3) & (heavy != ROW)]) for n in range(3)]
+    folds = [(ROW[(n != ROW % 3) | (heavy == ROW)], ROW[(n == ROW % 3) & (heavy != ROW)]) for n in range(3)]
     report = run(SCORE, weight=np.where(heavy == ROW, 1e5, 1), offset=None, folds=folds, num_settings=3)[1]
     assert max(member.score for member in report.members) < 0.9 * SCORE.std()
 
