@@ -223,7 +223,7 @@ def _with_positives_weighed(run: Run, factor: Any) -> Run:
 
     def weighed(each: Run) -> Run:
         factors = np.where(np.ravel(np.asarray(each.data.y)) == 1, np.float32(factor), np.float32(1))
-        weight = to_device(row_arrays.host_weights(each.data.weight, each.data.num_rows) * factors)
+        weight: Any = to_device(row_arrays.host_weights(each.data.weight, each.data.num_rows) * factors)
         data = Dataset(**vars(each.data) | {"weight": weight})
         return dataclasses.replace(each, data=data, unpadded=each.unpadded and weighed(each.unpadded))
 

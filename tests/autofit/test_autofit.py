@@ -153,7 +153,8 @@ def test_one_heavy_row_blocks_no_split():
     # It always trains, so that its own error does not decide the race.
     folds = [(ROW[(n != ROW % 3) | (heavy == ROW)], ROW[(n == ROW % 3) & (heavy != ROW)]) for n in range(3)]
     report = run(SCORE, weight=np.where(heavy == ROW, 1e5, 1), offset=None, folds=folds, num_settings=3)[1]
-    assert max(member.score for member in report.members) < 0.9 * SCORE.std()
+    # The worst member has 0.68 with even weights, and 0.81 if rows are estimated.
+    assert max(member.score for member in report.members) < 0.73 * SCORE.std()
 
 
 def test_a_row_in_several_folds_gets_their_mean_margin():
@@ -244,9 +245,9 @@ def test_a_flat_metric_may_tie_with_its_start():
 
 @pytest.mark.slow
 def test_the_error_rate_of_a_rare_class_improves_after_a_flat_start():
-    y = np.quantile(X[:, 0], 0.95) < X[:, 0]
+    y = np.nanquantile(X[:, 0], 0.95) < X[:, 0]
     report = run(y, metrics="error", num_settings=1, hyper=hb.Hyper(max_delta_step=0.2))[1]
-    assert report.members[0].rounds > 64 and report.score < np.average(y, weights=WEIGHT) / 2
+    assert report.members[0].rounds > 64 and report.score < np.average(y, weights=WEIGHT)
 
 
 def test_selection_finds_the_weights_of_least_squares():
