@@ -61,11 +61,16 @@ class Entrant(NamedTuple):
         return self._replace(outcome=outcome, sums=None, trees=self.trees[: self.best])
 
 
-def verdict(losses: tuple[float, ...], leader: float, most: int) -> Outcome:
-    """What becomes of a member with these losses by stage, when the lowest of any member is `leader`."""
+def verdict(losses: tuple[float, ...], leader: float, most: int, may_be_flat: bool = False) -> Outcome:
+    """What becomes of a member with these losses by stage, when the lowest of any member is `leader`.
+
+    A metric that `may_be_flat`, such as the error rate, stays at its start until some margin crosses a threshold. So
+    until a member improves on its start, the stages that tie with it do not count.
+    """
     done, lowest = len(losses) - 1, min(losses)
     best = losses.index(lowest)
-    if done - best >= max(2, best // 4):
+    ties = losses.count(lowest) - 1 if may_be_flat and best == 0 and np.isfinite(lowest) else 0
+    if done - best - ties >= max(2, best // 4):
         return "stopped"
     # It is hopeless if three times what it gained in the last quarter of its stages would not take it to the leader.
     if done >= _GRACE and lowest - 3 * (min(losses[: -(done // 4)]) - lowest) > leader:
@@ -85,7 +90,7 @@ class Race:
         self._run, self._config, data = run, settings[0].config, run.data
         trains, holds = (with_length(each, data.num_rows, 1) for each in splits)
         self._trains = jax.device_put(np.concatenate([trains, np.ones_like(trains[:1])]))
-        self._fold = with_length(np.maximum(splits.fold, 0), data.num_rows)
+        self._holds, self._times_held = holds, np.maximum(holds.sum(0), 1).astype(np.float32)
         self._scored = data.replace(weight=host_weights(data.weight, data.num_rows) * holds.any(0))
         models, status = jax.device_get(stages.starts(self._config, data, self._trains))
         if status.any():
@@ -117,13 +122,20 @@ class Race:
                 return
             yield from self._advance(running, stage)
             leader = min(min(each.losses) for each in self.entrants)
+            # An objective's own metric ties only where nothing is learnt, and waiting would take every stage.
+            may_be_flat = self._run.metrics is not None
             for number in running:
                 entrant = self.entrants[number]
-                if (outcome := "failed" if entrant.failure else verdict(entrant.losses, leader, most)) != "running":
+                outcome = "failed" if entrant.failure else verdict(entrant.losses, leader, most, may_be_flat)
+                if outcome != "running":
                     self.entrants[number] = entrant.ended(outcome)
 
     def _out_of_fold(self, sums: np.ndarray) -> np.ndarray:
-        return np.take_along_axis(sums, self._fold[None, None], 0)[0]
+        """Each row's mean margins in the folds that hold it out, added in their order; 0 if there is none."""
+        total = np.zeros(sums.shape[1:], np.float32)
+        for own, held in zip(sums[:-1], self._holds, strict=True):
+            total += np.where(held, own, np.float32(0))
+        return total / self._times_held
 
     def _batch_size(self, config: Config, members: int, most: int | None) -> int:
         """Runs in a batch. All of a config's batches have this size, so that they share a program."""

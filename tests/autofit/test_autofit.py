@@ -11,6 +11,7 @@ import runs
 
 import hessboost_jax as hb
 from hessboost_jax._autofit import portfolio, race, selection
+from hessboost_jax._autofit.autofit import _shared_settings
 from hessboost_jax._objectives.builtin import DEFINITIONS
 
 ROWS = 500
@@ -91,11 +92,79 @@ def test_a_time_series_is_scored_on_its_future():
     assert report.score == pytest.approx(log_loss(report.predictions[later], Y[later], WEIGHT[later]), rel=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:autofit's model is a constant")
 @pytest.mark.parametrize("y", [ROW == 7, ROW < 0, np.array([0, 1, 0, 1])], ids=["one row", "one class", "tiny"])
 def test_too_little_to_learn_from_gives_the_base_rate(y):
     model, report = run(y.astype(int), weight=np.ones(len(y)), offset=np.zeros(len(y)))
     assert np.isfinite(report.score) and report.score < 1.2
     assert np.mean(np.asarray(hb.predict(model, X))) == pytest.approx(y.mean(), rel=0.5, abs=1e-6)
+
+
+def test_a_constant_model_warns():
+    with pytest.warns(UserWarning, match="a constant, with 0 rounds: no member improved 'logloss'"):
+        model = run(hyper=hb.Hyper(reg_alpha=1e9))[0]
+    assert int(model.num_rounds) == 0
+
+
+def test_the_weight_of_the_positive_class_is_scored_too():
+    y = np.quantile(SCORE, 0.9) < SCORE
+    model, report = run(y, hyper=hb.Hyper(scale_pos_weight=9), max_rounds=64)
+    weight = WEIGHT * np.where(y, 9, 1)
+    assert report.score == pytest.approx(log_loss(report.predictions, y, weight), rel=1e-5)  # They are float32.
+    assert int(model.num_rounds) > 0 and report.score < 0.9 * np.log(2)
+    # The classes now weigh about the same. With the factor left out or taken twice, this mean is near 0.1 or 0.9.
+    assert np.average(report.predictions, weights=weight) == pytest.approx(0.5, abs=0.15)
+
+
+@pytest.mark.parametrize(
+    ("objective", "config", "y", "expected"),
+    [
+        (None, hb.Config(precision="exact"), Y, "binary"),
+        (None, hb.Config(precision="exact"), SCORE, "regression"),
+        ("regression", hb.Config(precision="exact"), Y, "regression"),
+        (None, hb.Config(objective="poisson", precision="exact"), Y, "poisson"),
+    ],
+)
+def test_the_objective_follows_the_labels_unless_one_is_named(objective, config, y, expected):
+    assert _shared_settings(objective, config, None, y)[0] == hb.Config(objective=expected, precision="exact")
+
+
+def test_the_regressor_regresses_on_labels_of_0_and_1(monkeypatch):
+    pytest.importorskip("sklearn")
+    from hessboost_jax.sklearn import HessboostRegressor, _base
+
+    def settled(x, y, config, hyper, objective=None, **_):
+        raise LookupError(_shared_settings(objective, config, hyper, y)[0].objective)
+
+    monkeypatch.setattr(_base, "autofit", settled)
+    with pytest.raises(LookupError, match="regression"):
+        HessboostRegressor(autofit=True).fit(X, Y)
+
+
+def test_only_very_uneven_weights_need_counted_rows():
+    assert portfolio.are_uneven(np.where(ROW == 0, 1e4, WEIGHT))
+    assert not any(map(portfolio.are_uneven, (np.ones(ROWS), WEIGHT * 1e6, np.where(ROW % 100, 1, 99))))
+    assert not any(member.config.count_rows for member in result()[1].members)
+
+
+@pytest.mark.slow
+def test_one_heavy_row_blocks_no_split():
+    heavy = int(np.argmin(np.abs(SCORE - SCORE.mean())))
+    # It always trains, so that its own error does not decide the race.
+    folds = [(ROW[(n != ROW % 3) | (heavy == ROW)], ROW[(n == ROW % 3) & (heavy != ROW)]) for n in range(3)]
+    report = run(SCORE, weight=np.where(heavy == ROW, 1e5, 1), offset=None, folds=folds, num_settings=3)[1]
+    # The worst member has 0.68 with even weights, and 0.81 if rows are estimated.
+    assert max(member.score for member in report.members) < 0.73 * SCORE.std()
+
+
+def test_a_row_in_several_folds_gets_their_mean_margin():
+    # No tree moves a margin, so each fold predicts the rate of its own training rows.
+    folds = [(ROW[start : start + 100], ROW[first:]) for start, first in ((0, 300), (100, 400), (200, 450))]
+    with pytest.warns(UserWarning, match="is a constant"):
+        report = run(folds=folds, hyper=hb.Hyper(reg_alpha=1e9), offset=np.zeros(ROWS))[1]
+    starts = logit(np.array([np.average(Y[rows], weights=WEIGHT[rows]) for rows, _ in folds]))
+    expected = np.cumsum(starts) / [1, 2, 3]
+    np.testing.assert_allclose(logit(report.predictions[[300, 400, 450]]), expected, atol=1e-5)  # They are float32.
 
 
 def test_a_member_that_fails_is_named_and_left_out(monkeypatch):
@@ -166,6 +235,21 @@ def test_the_verdict_on_a_member(losses, leader, outcome):
     assert race.verdict(losses, leader, 6) == outcome
 
 
+def test_a_flat_metric_may_tie_with_its_start():
+    assert race.verdict((9, 9, 9), 9, 6) == "stopped"
+    for losses in [(9, 9, 9), (9, 9, 9, 9, 9.5)]:
+        assert race.verdict(losses, 9, 6, True) == "running"
+    for losses in [(9, 9.5, 9, 9.5), (9, 8, 8, 8), (np.inf,) * 3]:
+        assert race.verdict(losses, min(losses), 6, True) == "stopped"
+
+
+@pytest.mark.slow
+def test_the_error_rate_of_a_rare_class_improves_after_a_flat_start():
+    y = np.nanquantile(X[:, 0], 0.95) < X[:, 0]
+    report = run(y, metrics="error", num_settings=1, hyper=hb.Hyper(max_delta_step=0.2))[1]
+    assert report.members[0].rounds > 64 and report.score < np.average(y, weights=WEIGHT)
+
+
 def test_selection_finds_the_weights_of_least_squares():
     parts = np.random.default_rng(0).normal(size=(3, 1, 5000)).astype(np.float32)
     origin = np.full_like(parts[0], 5)
@@ -200,6 +284,7 @@ def test_settings_past_the_portfolio_are_new_and_compile_nothing_new():
         ({"hyper": hb.grid(hb.Hyper(), reg_alpha=[0, 1])}, "not a grid"),
         ({"y": Y[:2], "weight": None, "offset": None}, "folds=3 needs as many rows"),
         ({"y": ROW[:3], "weight": None, "offset": None, "objective": "multiclass"}, "more rows a class"),
+        ({"y": np.c_[Y, 1 - Y], "hyper": hb.Hyper(scale_pos_weight=2)}, "several labels a row"),
         ({"y": 2 * Y, "objective": "binary"}, "y must be"),
         ({"y": ROW == 7, "metrics": "auc"}, "'auc' is not defined"),
     ],
@@ -207,6 +292,13 @@ def test_settings_past_the_portfolio_are_new_and_compile_nothing_new():
 def test_bad_input(options, message):
     with pytest.raises(ValueError, match=message):
         run(**options)
+
+
+def test_names_as_labels_point_to_the_classifier():
+    names, pandas = np.array(["no", "yes"])[Y], pytest.importorskip("pandas")
+    for y in (names, names.tolist(), pandas.Series(names, dtype="category"), pandas.DataFrame({"y": names})):
+        with pytest.raises(TypeError, match=r"HessboostClassifier\(autofit=True\)"):
+            run(y, objective="binary")
 
 
 @pytest.mark.slow
