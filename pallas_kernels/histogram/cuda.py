@@ -171,8 +171,7 @@ def _fill(
         thread.barrier()
         (begin, size, slot, number), count = job.load_many(0, 4), job[4]
 
-        @thread.when(count > 0)
-        def add_share() -> None:
+        def add_share(from_copy: bool) -> None:
             (place, quarter), parity = divmod_(lane, team), (lane >> 2) & 1
             own, column = quarter * 8 + parity, group * team + quarter
             field, lowest = (None, 0) if spans is None else spans.load_many((column, 0), 2)
@@ -196,10 +195,9 @@ def _fill(
 
             def load_word(row: Array) -> Array:
                 index = column if field is None else word_of(field)
-                if sample is None:
-                    return words.load((row, index), row >= 0)
-                word = words.load((row, index), (row >= 0) & ~copied)
-                return word | sample.words.load((member, index >> 3, row, index & 7), (row >= 0) & copied)
+                if from_copy:
+                    return sample.words.load((member, index >> 3, row, index & 7), row >= 0)
+                return words.load((row, index), row >= 0)
 
             def add_rows(first: Array, rows: list[Array]) -> list[Array]:
                 """Adds these rows, and returns those of the next turn."""
@@ -227,14 +225,14 @@ def _fill(
 
             bin_, cell = divmod_(lane, 2 * tile.windows)
             window = windows.start + group * tile.windows + (cell >> 1)
-            if sample is not None:
-                window = sample.columns.load((member, window), copied, window)
+            if from_copy:
+                window = sample.columns[member, window]
 
             def flush(read: Callable[[Array], Array]) -> None:
                 for k in range(0, tile.cells, tile.threads):
                     total = read(lane + k)
                     index = member, slot, pair, bin_ + k // (2 * tile.windows), window, cell & 1
-                    histograms.add(index, total, total != 0 if sample is None else (total != 0) & (window >= 0))
+                    histograms.add(index, total, (total != 0) & (window >= 0) if from_copy else total != 0)
 
             if packed_levels is None:
                 add_stretch(number * tile.step, size)
@@ -256,6 +254,11 @@ def _fill(
                 thread.barrier()
 
             thread.loop(number * tile.step, size, add_and_empty, None, reach)
+
+        # A loop that could read either source would take over 32 registers, and so halve the blocks that run at once.
+        thread.when(count > 0 if sample is None else (count > 0) & ~copied)(lambda: add_share(False))
+        if sample is not None:
+            thread.when((count > 0) & copied)(lambda: add_share(True))
 
     grid = (groups * pairs, max(blocks, (blocks + 1) // 2 + row_ranges.shape[1]), members)
     reads = words, values, order, row_ranges, spans, sample

@@ -57,7 +57,7 @@ def search(
         # Every warp has all four windows, so the block's threads agree on this, and all or none reach its barriers.
         has_bins, writes = thread.across_warp("max", count) > 0, wanted & (thread.number() < TILE)
 
-        def write(side: Array | int, gain: Array, cut: Array | int, mask: Array) -> None:
+        def write(side: Array | int, gain: Array, cut: Array | int, mask: Any = True) -> None:
             for memory, value in zip(found, (gain, cut), strict=True):
                 memory.store((member, pair, side, window), value, mask=writes & mask)
 
@@ -75,7 +75,7 @@ def search(
                 chosen = None if only is None else only.load((member, pair, side, window), wanted)
                 best = _best_in_segment(child, first_bin, count, lambda *sums: traced(*sums, limits, column), chosen)
                 gain, cut = segments.best_in_block(best, table)
-                write(side, lax.bitcast_convert_type(gain, jnp.float32), cut, has_bins)
+                write(side, lax.bitcast_convert_type(gain, jnp.float32), cut)
 
             # A loop, so that the gain formula is in the kernel once and not for each child.
             thread.loop(0, 2, search_child, None)

@@ -100,15 +100,13 @@ class Segment(NamedTuple):
 
 
 def read(histograms: Memory, member: Array, slot: Array | int, bins: Array | None = None) -> list[Any]:
-    """The thread's bins, and then bin 0. If its window has only so many `bins`, the others are not loaded."""
-    window, first_bin = place()
-    own: list[Any] = [*(first_bin + k for k in range(SEGMENT)), 0]
+    """The thread's bins, and then bin 0. If its window has only so many `bins`, later segments are not loaded."""
+    (window, first_bin), limbs = place(), range(histograms.shape[2])
+    # One mask for the whole segment spares registers.
+    wanted = bins is None or first_bin < bins
     return [
-        [
-            tuple(histograms.load_many((member, slot, limb, bin_, window, 0), 2, bins is None or bin_ < bins))
-            for limb in range(histograms.shape[2])
-        ]
-        for bin_ in own
+        [tuple(histograms.load_many((member, slot, limb, bin_, window, 0), 2, wanted)) for limb in limbs]
+        for bin_ in (*(first_bin + k for k in range(SEGMENT)), 0)
     ]
 
 
@@ -128,5 +126,5 @@ def subtract(
     for k, cells in enumerate(both[1].cells):
         for limb, cell in enumerate(cells):
             index = member, parent, limb, first_bin + k, window, 0
-            histograms.store(index, *cell, mask=bins is None or first_bin + k < bins)
+            histograms.store(index, *cell, mask=bins is None or first_bin < bins)
     return both
