@@ -1,5 +1,6 @@
-"""The choice of feature as one kernel. A warp takes a node, and each of its lanes every 32nd feature."""
+"""The choice of feature as one kernel. A warp takes a node; or with many features, a whole block does."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,24 +12,25 @@ from jax import Array, lax
 from pallas_kernels.best_feature import FeatureSample, Sampler, Subsets
 from pallas_kernels.frontier import SplitInfo
 from pallas_kernels.frontier.nodes import Nodes
-from pallas_kernels.runtime.simt import Launcher, thread
+from pallas_kernels.runtime.simt import Launcher, teamwork, thread
 from pallas_kernels.runtime.simt.thread import WARP, Memory
 from pallas_kernels.split_search import NO_GAIN_BITS
 
-_THREADS = 128
+_THREADS, _LARGE_TEAM = 128, 512
+_MANY_FEATURES = 256
 _UNROLL = 4
 Test = Callable[[Array], Array]
 
 
-def _subsample(sampler: Sampler, features: int, is_candidate: Test, share: Array, seed: Array) -> Test:
-    """As `xla.subsample`. A warp cannot sort, so it finds the highest draw that is taken by bisection."""
-    lane, every = thread.number() & (WARP - 1), np.uint32(2**32 - 1)
+def _subsample(sampler: Sampler, features: int, team: int, is_candidate: Test, share: Array, seed: Array) -> Test:
+    """As `xla.subsample`. In place of a sort, the team finds the highest draw that is taken by bisection."""
+    lane, every = thread.number() & (team - 1), np.uint32(2**32 - 1)
 
     def count_up_to(limit: Any) -> Array:
         def add(feature: Array, total: Array) -> Array:
             return total + (is_candidate(feature) & (sampler.draw(seed, feature) <= limit)).astype(jnp.int32)
 
-        return thread.across_warp("add", thread.loop(lane, features, add, jnp.int32(0), WARP))
+        return teamwork.across("add", thread.loop(lane, features, add, jnp.int32(0), team), team)
 
     def bisect() -> Array:
         wanted = sampler.size(count_up_to(every), share, features)
@@ -49,6 +51,7 @@ def _subsample(sampler: Sampler, features: int, is_candidate: Test, share: Array
 
 
 def _copy_subset(words: Memory, ranges: Memory, node: tuple[Array, ...], feature: Array, target: Memory) -> None:
+    """A warp's work."""
     first, count = ranges.load_many((feature, 0), 2)
 
     def copy(word: Array, _: None) -> None:
@@ -69,12 +72,12 @@ def best_feature(
 ) -> SplitInfo:
     """See the package."""
     members, width, _, features = gains.shape
+    team, threads = (WARP, _THREADS) if features <= _MANY_FEATURES else (_LARGE_TEAM, _LARGE_TEAM)
 
     def best_feature(
         sample: Any, nodes: Memory, gains: Memory, cuts: Memory, allowed: Memory | None, subsets: Any, out: Any
     ) -> None:
-        member, lane = thread.block(1), thread.number() & (WARP - 1)
-        number = thread.block(0) * (_THREADS // WARP) + (thread.number() >> 5)
+        member, (number, lane) = thread.block(1), thread.divmod_(thread.block(0) * threads + thread.number(), team)
         # Spare warps repeat the last pair, as every lane must reach the warp's reductions.
         node = member, jnp.minimum(number >> 1, width - 1), number & 1
         depth, path = (nodes[*node, Nodes._fields.index(name)] for name in ("depth", "path"))
@@ -83,17 +86,17 @@ def best_feature(
         def in_tree(feature: Array) -> Array:
             return sample.in_tree.load((member, feature), feature < features)
 
-        at_depth = _subsample(sampler, features, in_tree, sample.depth_share[member], depth_seed)
+        at_depth = _subsample(sampler, features, team, in_tree, sample.depth_share[member], depth_seed)
 
         def is_candidate(feature: Array) -> Array:
             if allowed is None:
                 return at_depth(feature)
             return at_depth(feature) & allowed.load((*node, feature), feature < features)
 
-        sampled = _subsample(sampler, features, is_candidate, sample.node_share[member], node_seed)
+        sampled = _subsample(sampler, features, team, is_candidate, sample.node_share[member], node_seed)
 
         def compare(lowest: Array, best: list[Array]) -> list[Array]:
-            for feature in (lowest + k for k in range(0, min(features, _UNROLL * WARP), WARP)):
+            for feature in (lowest + k for k in range(0, min(features, _UNROLL * team), team)):
                 gain, cut = (array.load((*node, feature), feature < features) for array in (gains, cuts))
                 # A gain is positive or -1, so its bits order as it does, and warps reduce only integers.
                 bits = lax.bitcast_convert_type(gain, jnp.int32)
@@ -102,14 +105,14 @@ def best_feature(
             return best
 
         none = [jnp.asarray(NO_GAIN_BITS), jnp.int32(0), jnp.int32(0)]
-        gain, feature, cut = thread.loop(lane, features, compare, none, _UNROLL * WARP)
-        top = thread.across_warp("max", gain)
-        winner = thread.across_warp("min", jnp.where(gain == top, feature, features))
-        # Feature f belongs to lane f % 32, which is how a shuffle reads its source.
-        for memory, value in zip(out[:3], (top, winner, thread.shuffle(cut, winner)), strict=True):
-            memory.store(node, value, mask=(lane == 0) & (number < 2 * width))
+        gain, feature, cut = thread.loop(lane, features, compare, none, _UNROLL * team)
+        top = teamwork.across("max", gain, team)
+        winner, wanted = teamwork.across("min", jnp.where(gain == top, feature, features), team), number < 2 * width
+        for memory, value in zip(out[:3], (top, winner, cut), strict=True):
+            memory.store(node, value, mask=wanted & (lane == winner & (team - 1)))
         if subsets is not None:
-            thread.when(number < 2 * width)(lambda: _copy_subset(subsets[0], subsets[1], node, winner, out.categories))
+            copy = functools.partial(_copy_subset, *subsets, node, winner, out.categories)
+            thread.when(wanted & (lane < WARP))(copy)
 
     def by_node(*shape: int) -> Any:
         return jax.ShapeDtypeStruct((members, width, 2, *shape), jnp.int32)
@@ -120,5 +123,5 @@ def best_feature(
             result._replace(categories=by_node(subsets.longest)),
             (subsets.words, jnp.asarray(subsets.ranges)),
         )
-    grid, reads = (-(-2 * width * WARP // _THREADS), members), (sample, nodes, gains, cuts, allowed, bit_sets)
-    return launch(best_feature, grid, _THREADS, reads=reads, makes=[result])[0]
+    grid, reads = (-(-2 * width * team // threads), members), (sample, nodes, gains, cuts, allowed, bit_sets)
+    return launch(best_feature, grid, threads, reads=reads, makes=[result])[0]

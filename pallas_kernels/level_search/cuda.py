@@ -41,7 +41,7 @@ def _score_pairs(
                 def add_child(side: Array, sums: list[Array]) -> list[Array]:
                     child = jax.tree.map(lambda a, b: jnp.where(side == small_side, a, b), *children)
                     limits = [constraints[member, pair, side, k] for k in range(constraints.shape[3])]
-                    own = (traced(*child.sides(each, missing_left), limits, column)[0] for each in child.present())
+                    own = (traced(*child.sides(each, missing_left), limits, column)[0] for each in child.present)
                     return [total + or_zero(gain) for total, gain in zip(sums, own, strict=True)]
 
                 sums = thread.loop(0, 2, add_child, [jnp.float32(0)] * SEGMENT)
@@ -102,7 +102,7 @@ def search_level(
         # Which side is the heavier does not depend on the limits.
         zero = jnp.float32(0)
         heavier = jax.jit(lambda sides: score(sides[0], sides[1], sides[2], [zero] * constraints.shape[3], zero)[1])
-        for k, present in enumerate(whole.present()):
+        for k, present in enumerate(whole.present):
             usual = heavier(whole.sides(present, 0)).astype(jnp.int32)
             for side, gain in enumerate(level[k::SEGMENT]):
                 merit = jnp.where((gain > 0) & (extra[k] >= 0) & (has_missing | (side == 0)), gain + extra[k], NO_GAIN)

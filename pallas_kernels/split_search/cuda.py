@@ -18,7 +18,7 @@ def _best_in_segment(child: Segment, first_bin: Array, bins: Array, score: Any, 
     has_missing = any_nonzero(child.missing)
 
     def try_side(side: Array, best: list[Array]) -> list[Array]:
-        for k, present in enumerate(child.present()):
+        for k, present in enumerate(child.present):
             gain, heavier = score(*child.sides(present, side))
             tried = any_nonzero(present) if only is None else any_nonzero(present) & (first_bin + k == only)
             gain = lax.bitcast_convert_type(jnp.where(tried, gain, NO_GAIN), jnp.int32)

@@ -79,19 +79,22 @@ def place() -> tuple[Array, Array]:
 
 
 class Segment(NamedTuple):
-    """A thread's view of one histogram, as `Sums`: its bins, bin 0, all the bins before its own, and all."""
+    """A thread's view of one histogram, as `Sums`: from bin 1 to each of the thread's bins, of bin 0, and of all.
 
-    cells: list[Any]
+    Without the bins themselves, the search fits in 80 registers, so that a processor runs three blocks at once.
+    """
+
+    present: list[Any]
     missing: Any
-    before: Any
     total: Any
 
-    def present(self) -> list[Any]:
-        """The sums from bin 1 to each of the thread's bins."""
-        sums = [jax.tree.map(jnp.subtract, self.before, self.missing)]
-        for cell in self.cells:
+    @classmethod
+    def of(cls, cells: list[Any], missing: Any, before: Any, total: Any) -> "Segment":
+        """`before` is the sum of all the bins before the thread's."""
+        sums = [jax.tree.map(jnp.subtract, before, missing)]
+        for cell in cells:
             sums.append(jax.tree.map(jnp.add, sums[-1], cell))
-        return sums[1:]
+        return cls(sums[1:], missing, total)
 
     def sides(self, present: Any, missing_left: Any) -> tuple[Any, Any, Any]:
         """The left, the right and the total of a cut."""
@@ -113,7 +116,7 @@ def read(histograms: Memory, member: Array, slot: Array | int, bins: Array | Non
 def segments(*nodes: list[Any]) -> list[Segment]:
     """From results of `read`. It has a barrier."""
     before, total = scan([jax.tree.map(lambda *cells: sum(cells[1:], cells[0]), *node[:-1]) for node in nodes])
-    return [Segment(node[:-1], node[-1], before[k], total[k]) for k, node in enumerate(nodes)]
+    return [Segment.of(node[:-1], node[-1], before[k], total[k]) for k, node in enumerate(nodes)]
 
 
 def subtract(
@@ -121,9 +124,10 @@ def subtract(
 ) -> list[Segment]:
     """The smaller and the larger child. The larger's histogram replaces the parent's."""
     smaller, (window, first_bin) = read(histograms, member, small, bins), place()
-    both = segments(smaller, jax.tree.map(jnp.subtract, read(histograms, member, parent, bins), smaller))
+    larger = jax.tree.map(jnp.subtract, read(histograms, member, parent, bins), smaller)
+    both = segments(smaller, larger)
     # Every thread has read the parent by the barrier above.
-    for k, cells in enumerate(both[1].cells):
+    for k, cells in enumerate(larger[:-1]):
         for limb, cell in enumerate(cells):
             index = member, parent, limb, first_bin + k, window, 0
             histograms.store(index, *cell, mask=bins is None or first_bin < bins)

@@ -20,6 +20,19 @@ def fill(memory: Memory, value: int, threads: int) -> None:
         memory.store(first + own, *[value] * 4, mask=first + 4 * threads <= size or first + own < size)
 
 
+def across(operation: str, value: Array, threads: int) -> Array:
+    """As `thread.across_warp`, over a warp or over a whole block of this many threads. A block's has barriers."""
+    value = thread.across_warp(operation, value)
+    if threads == WARP:
+        return value
+    lane, table, warps = thread.number() & (WARP - 1), thread.shared(WARP), threads // WARP
+    # In a loop, a thread might still be reading the last turn's table.
+    thread.barrier()
+    table.store(thread.number() >> 5, value, mask=lane == 0)
+    thread.barrier()
+    return thread.across_warp(operation, table.load(lane, lane < warps, 0 if operation == "add" else value))
+
+
 def warp_running_sum(value: Array, stride: int = 1) -> Array:
     """The sum over this lane and the earlier lanes that lie a multiple of `stride` before it."""
     lane = thread.number() & (WARP - 1)
