@@ -46,10 +46,33 @@ def _bonus(
     return jnp.where(tried, noise(draws, bins), np.float32(-1))
 
 
+def _subset_arguments(plan: Plan, params: TreeParams, children: Children) -> tuple[Any, Any, Array, Array | None]:
+    """One member's settings for categories, its limits, the rows of its level, and an extra tree's draws."""
+    nodes, live = Nodes.of(children.nodes[: plan.search_width]), children.pairs[:, 0] >= 0
+    # The root's dummy sibling repeats the root's count.
+    rows = jnp.where(live[:, None], nodes.global_count, 0).sum(dtype=jnp.int32)
+    rows = jnp.where(nodes.depth[0, 0] == 0, nodes.global_count[0, 0], rows)
+    draws = _chance(plan, params, children)[0] if plan.config.extra_trees else None
+    return params.categories, params.constraints, rows, draws
+
+
+def _subsets_by_kernel(
+    plan: Plan, backend: Backend, binned: BinnedRows, histograms: Array, params: TreeParams, children: Children
+) -> tuple[Array, Array] | None:
+    """The results of `best_level_subsets`, where that serves."""
+    if backend.launch is None or plan.outputs > 1 or binned.level_counts is None or not plan.layout.categorical:
+        return None
+    from pallas_kernels.level_search.cuda_subsets import Level, best_level_subsets
+
+    level = Level(*over_members(functools.partial(_subset_arguments, plan))(params, children))
+    given = plan.features, plan.search_rules, histograms, children, binned.level_counts, level
+    return best_level_subsets(backend.launch, *given)
+
+
 def _by_feature(
-    plan: Plan, binned: BinnedRows, histograms: Array, params: TreeParams, children: Children, narrow: Any
+    plan: Plan, binned: BinnedRows, histograms: Array, params: TreeParams, children: Children, narrow: Any, found: Any
 ) -> tuple[Array, Array, Array | None]:
-    """`with_other_features` for one member's level."""
+    """`with_other_features` for one member's level. `found` is from `_subsets_by_kernel`."""
     rules, limits, live = plan.search_rules, children.constraints, children.pairs[:, 0] >= 0
     nodes, last = Nodes.of(children.nodes[: plan.search_width]), len(histograms) - 1
 
@@ -63,7 +86,11 @@ def _by_feature(
         return best_level_cuts(*cells, limits, live, signs, bonus, rules.score)
 
     def subset(feature: Array, size: int, levels: Array) -> tuple[Array, Array, Array]:
-        assert params.categories is not None
+        settings, root, rows, draws = _subset_arguments(plan, params, children)
+        if found is not None:
+            place = jnp.asarray(np.cumsum(plan.features.is_categorical, dtype=np.int32) - 1)[feature]
+            words = jnp.asarray(plan.features.word_ranges())[feature, 0] + jnp.arange(size // 32, dtype=jnp.int32)
+            return found[0][place], levels > settings.max_one_hot, found[1][words]
         by_node, whole = level_and_whole(lambda slot: feature_histogram(plan.features, histograms, slot, feature, size))
 
         def gains(*candidates: Any) -> Array:
@@ -72,11 +99,7 @@ def _by_feature(
 
             return sum_level(jax.vmap(jax.vmap(in_node))(by_node, limits), live)
 
-        # The root's dummy sibling repeats the root's count.
-        rows = jnp.where(live[:, None], nodes.global_count, 0).sum(dtype=jnp.int32)
-        rows = jnp.where(nodes.depth[0, 0] == 0, nodes.global_count[0, 0], rows)
-        draw = _chance(plan, params, children)[0][feature] if plan.config.extra_trees else None
-        return best_subset(rules, params.categories, whole, params.constraints, rows, levels, draw, gains)
+        return best_subset(rules, settings, whole, root, rows, levels, None if draws is None else draws[feature], gains)
 
     return with_other_features(plan.features, binned.level_counts, narrow, cuts, subset)
 
@@ -115,7 +138,8 @@ def level_splits(
     )
     if len(plan.features.others):
         by_feature = over_members(functools.partial(_by_feature, plan, binned))
-        gains, cuts, words = by_feature(histograms, params, children, (gains, cuts))
+        found = _subsets_by_kernel(plan, backend, binned, histograms, params, children)
+        gains, cuts, words = by_feature(histograms, params, children, (gains, cuts), found)
     merits = over_members(functools.partial(_merits, plan))(params, children, gains)
 
     def as_pair(x: Array) -> Array:

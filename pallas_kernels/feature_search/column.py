@@ -32,7 +32,7 @@ class Column(NamedTuple):
 
     histograms: Memory
     member: Array
-    slot: Array
+    slot: Any
     window: Array
     threads: int
     run: Array
@@ -40,7 +40,7 @@ class Column(NamedTuple):
     stop: Array
 
     @classmethod
-    def of(cls, histograms: Memory, member: Array, slot: Array, window: Array, bins: Array, threads: int) -> "Column":
+    def of(cls, histograms: Memory, member: Array, slot: Any, window: Array, bins: Array, threads: int) -> "Column":
         run = thread.divmod_(bins + (threads - 1), threads)[0]
         first = thread.number() * run
         return cls(histograms, member, slot, window, threads, run, first, jnp.minimum(first + run, bins))

@@ -15,7 +15,7 @@ from jax import Array, lax
 from pallas_kernels.best_feature import Subsets
 from pallas_kernels.feature_search import CategoryParams, Chance, Features, SearchRules, xla
 from pallas_kernels.feature_search.column import Column, add, best_in_block, no_candidate, threads_for
-from pallas_kernels.feature_search.cuda_subsets import SubsetSearch
+from pallas_kernels.feature_search.cuda_subsets import SubsetSearch, node_gain
 from pallas_kernels.frontier import Children
 from pallas_kernels.frontier.nodes import Nodes
 from pallas_kernels.runtime.simt import Launcher, thread
@@ -104,11 +104,8 @@ def search_features(
             levels, own_settings = level_counts[place], jax.tree.map(lambda each: each[member], settings)
             column = Column.of(histograms, member, slot, window, jnp.minimum(levels + 1, size), threads)
             bits, is_sorted = thread.shared(int(ranges[:, 1].max())), levels > own_settings.max_one_hot
-            thread.loop(own, word_count, lambda k, _: bits.store(k, 0), None, threads)
-            total, draw = column.sums(lambda _, cell: cell, column.zeros())[1], None if chance is None else chance.draw
-            search = SubsetSearch(rules, own_settings, column, total, limits, rows, draw, bits)
-            gain = lax.cond(is_sorted, search.sorted, search.one_hot)
-            thread.barrier()
+            draw, score = None if chance is None else chance.draw, functools.partial(node_gain, rules, limits)
+            gain = SubsetSearch.best(levels, word_count, rules, own_settings, column, limits, rows, draw, bits, score)
             thread.loop(own, word_count, lambda k, _: words.store((*node, first_word + k), bits[k]), None, threads)
             return [gain, make_cut(is_sorted.astype(jnp.int32), bits[0] & 1)]
 

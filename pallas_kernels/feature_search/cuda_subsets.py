@@ -19,25 +19,57 @@ _BATCH = 1792
 just under a power of two, and take at most 30 KiB."""
 
 
+class Candidate(NamedTuple):
+    """A split to score. Its `place` is its own among the feature's, and below the feature's size if it is `tried`."""
+
+    left: Sums
+    total: Sums
+    extra_lambda: Array | None
+    place: Array
+    tried: Array
+
+
+def node_gain(rules: SearchRules, limits: Sequence[Array], candidate: Candidate) -> Array:
+    left, total, extra_lambda, *_ = candidate
+    return rules.score(left, jax.tree.map(jnp.subtract, total, left), total, limits, jnp.float32(0), extra_lambda)[0]
+
+
 class SubsetSearch(NamedTuple):
     """One feature in one node. Each search returns the bits of its gain, and adds the left bins to `bits`.
 
     Attributes:
         rows: The node's rows.
         draw: As in `Chance`; or None.
-        bits: A shared bit set. It must have been cleared before the last barrier, and is complete after the next.
+        bits: A shared bit set.
+        score: A candidate's gain.
     """
 
+    total: Sums
     rules: SearchRules
     settings: CategoryParams
     column: Column
-    total: Sums
     limits: Sequence[Array]
     rows: Array
     draw: Array | None
     bits: Memory
+    score: Callable[[Candidate], Array]
 
-    def one_hot(self) -> Array:
+    @classmethod
+    def best(cls, levels: Array, words: Array, *fields: Any) -> Array:
+        """The search that suits this many levels, after which `words` of `bits` hold its left bins.
+
+        `fields` are those after `total`.
+        """
+        search = cls([], *fields)
+        column, bits = search.column, search.bits
+        thread.loop(thread.number(), words, lambda k, _: bits.store(k, 0), None, column.threads)
+        # The barrier of these sums comes before any bit is set.
+        search = search._replace(total=column.sums(lambda _, cell: cell, column.zeros())[1])
+        gain = lax.cond(levels > search.settings.max_one_hot, search._sorted, search._one_hot)
+        thread.barrier()
+        return gain
+
+    def _one_hot(self) -> Array:
         """Each thread tries its own bins."""
         column, turn = self.column, None
         if self.draw is not None:
@@ -46,14 +78,14 @@ class SubsetSearch(NamedTuple):
 
         def try_level(bin_: Array, cell: Sums, carry: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
             (seen, best), filled = carry, self.rules.is_filled(cell)
-            gain = self._gain(cell, filled if turn is None else filled & (seen == turn), None)
+            gain = self._gain(cell, None, bin_, filled if turn is None else filled & (seen == turn))
             return seen + filled.astype(jnp.int32), better([gain, bin_], best)
 
         gain, bin_ = best_in_block(column.fold(try_level, (jnp.int32(0), no_candidate()))[1], column.threads)
         self._send_left(bin_, thread.number() == 0)
         return gain
 
-    def sorted(self) -> Array:
+    def _sorted(self) -> Array:
         """The first warp tries the prefixes of the order, and the second those of its reverse."""
         (order, count), own, longest = self._sort_ends(), thread.number(), self.rules.longest
 
@@ -68,9 +100,8 @@ class SubsetSearch(NamedTuple):
         thread.loop(own, length, lambda step, _: self._send_left(bin_at(reverse, step)), None, self.column.threads)
         return gain
 
-    def _gain(self, left: Sums, tried: Array, extra_lambda: Array | None) -> Array:
-        right = jax.tree.map(jnp.subtract, self.total, left)
-        gain = self.rules.score(left, right, self.total, self.limits, jnp.float32(0), extra_lambda)[0]
+    def _gain(self, left: Sums, extra_lambda: Array | None, place: Array, tried: Array) -> Array:
+        gain = self.score(Candidate(left, self.total, extra_lambda, place, tried))
         return lax.bitcast_convert_type(jnp.where(tried, gain, NO_GAIN), jnp.int32)
 
     def _send_left(self, bin_: Array, mask: Any = True) -> None:
@@ -123,7 +154,8 @@ class SubsetSearch(NamedTuple):
                 tried, last_rows = _spaced(rows, ready, least, last_rows)
             else:
                 tried = (step == rules.one_of(self.draw, reach)) & (rows >= least)
-            gain = self._gain(left, tried & (self.rows - rows >= least), self.settings.extra_lambda)
+            tried &= self.rows - rows >= least
+            gain = self._gain(left, self.settings.extra_lambda, 2 * step + (thread.number() >> 5), tried)
             return jax.tree.map(lambda x: thread.shuffle(x, WARP - 1), left), last_rows, better([gain, step], best)
 
         return thread.loop(0, reach, try_prefixes, (self.column.zeros(), jnp.int32(0), no_candidate()), WARP)[2]

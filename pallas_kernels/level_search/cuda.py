@@ -58,11 +58,17 @@ def _score_pairs(
     return histograms, gains
 
 
-def _sum_pairs(pairs: Memory, gains: Memory, member: Array) -> list[Array]:
-    """The level's gain at the thread's bins, with the missing values on the right and then on the left."""
+def pairs_in_use(pairs: Memory, member: Array) -> Array:
+    """One more than the last pair that is not skipped. A whole warp must call it."""
     width, lane, last = pairs.shape[1], thread.number() & (WARP - 1), jnp.int32(0)
     for pair in (first + lane for first in range(0, width, WARP)):
         last = jnp.where(pairs.load((member, pair, 0), pair < width, -1) >= 0, pair + 1, last)
+    return thread.across_warp("max", last)
+
+
+def _sum_pairs(pairs: Memory, gains: Memory, member: Array) -> list[Array]:
+    """The level's gain at the thread's bins, with the missing values on the right and then on the left."""
+    width = pairs.shape[1]
 
     def add(first: Array, sums: list[Array]) -> list[Array]:
         # All the loads come before the first addition, so that they overlap.
@@ -75,7 +81,7 @@ def _sum_pairs(pairs: Memory, gains: Memory, member: Array) -> list[Array]:
             sums = [total + gain for total, gain in zip(sums, own, strict=True)]
         return sums
 
-    return thread.loop(0, thread.across_warp("max", last), add, [jnp.float32(0)] * (2 * SEGMENT), _UNROLL)
+    return thread.loop(0, pairs_in_use(pairs, member), add, [jnp.float32(0)] * (2 * SEGMENT), _UNROLL)
 
 
 def search_level(

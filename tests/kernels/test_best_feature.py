@@ -14,10 +14,14 @@ def subsample(candidates, share, seed):
     return candidates[np.argsort(SAMPLER.draw(seed, candidates))[:count]]
 
 
-@pytest.mark.parametrize(("features", "constrained"), [(5, False), (150, True), pytest.param(2500, True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("features", "constrained"), [(5, False), (150, True), pytest.param(2500, True, marks=pytest.mark.slow)]
+)
 def test_the_best_sampled_feature_and_the_lowest_of_equals(backend, features, constrained):
     rng, shape = np.random.default_rng(features), (4, 3, 2)
-    gains = np.where(rng.random((*shape, features)) < 0.3, -1, rng.integers(1, 9 + features // 3, (*shape, features))).astype("f")
+    gains = np.where(
+        rng.random((*shape, features)) < 0.3, -1, rng.integers(1, 9 + features // 3, (*shape, features))
+    ).astype("f")
     cuts, nodes = (rng.integers(0, 500, (*shape, size), np.int32) for size in (features, len(Nodes._fields)))
     in_tree, seeds = rng.random((4, features)) < 0.8, rng.integers(0, 2**32, 4, np.uint32)
     depth_share, node_share = np.float32([[1, 0.5, 1, 0.7], [1, 1, 0.01, 0.4]])

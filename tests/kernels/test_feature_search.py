@@ -136,3 +136,27 @@ def test_whole_trees(kernels, backend_name, name):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(backends, "choose", lambda _, target: backends.load("xla", target.platform))
         runs.assert_same_bytes(found, train("xla"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{}, {"extra_trees": True, "count_rows": True, "precision": "exact"}], ids=len)
+def test_symmetric_trees_of_categories(kernels, backend_name, settings):
+    """Only categories carry the signal, and one has missing values, and another too many levels for a window."""
+    rng, levels = np.random.default_rng(0), (3, 12, 300)
+    codes = np.stack([rng.integers(count, size=1500) for count in levels], 1)
+    y = sum(rng.normal(size=count)[own] for count, own in zip(levels, codes.T, strict=True))
+    x = np.column_stack([rng.normal(size=1500), codes]).astype(np.float32)
+    x[::7, 2] = np.nan
+    data = hb.dataset(hb.fit_bins(x, categorical=[1, 2, 3], max_levels=400), x, y)
+    hypers = hb.grid(hb.Hyper(learning_rate=1, cat_smooth=2, min_data_per_group=20), max_cat_to_onehot=[4, 400])
+
+    def train(backend):
+        config = hb.Config(growth="symmetric", max_depth=6, max_cat_threshold=40, backend=backend, **settings)
+        state = hb.init(jax.random.key(0), config, data, 1)
+        return jax.vmap(lambda hyper: hb.train(state, data, hyper, 1)[0].model)(hypers)
+
+    found = train(backend_name)
+    assert set(np.unique(found.trees.feature)) >= {1, 2, 3}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backends, "choose", lambda _, target: backends.load("xla", target.platform))
+        runs.assert_same_bytes(found, train("xla"))

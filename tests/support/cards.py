@@ -16,7 +16,7 @@ LOWERINGS = ["triton", "mosaic"] if jax.__version_info__ < (0, 12, 2) else ["mos
 _CALLS = {"triton": "custom_call @__gpu$xla.gpu.triton", "mosaic": "custom_call @mosaic_gpu"}
 _NAMES = (
     "tree_shap|histogram|route_rows|search_splits|rank_and_select|make_children|sum_leaves|best_feature|walk_forest"
-    "|score_pairs|best_level_cuts|search_features|split_values|take_columns"
+    "|score_pairs|best_level_cuts|search_features|split_values|take_columns|score_subsets|best_subsets"
     "|add_entries|spread_cells|subtract_cells|search_cells|look_up_bins"
 )
 
