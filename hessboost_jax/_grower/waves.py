@@ -23,6 +23,9 @@ from pallas_kernels.routing import RowPartition
 from pallas_kernels.runtime.backends import Backend
 from pallas_kernels.runtime.dispatch import over_members
 
+_WAVES_PER_CHECK = 3
+"""A GPU idles while the host reads whether a tree can still grow. A wave too many changes nothing, and costs little."""
+
 
 class _Growth(NamedTuple):
     """The loop's carry. The counts are int32[width, 2]: each new node's active rows on this device, and on all.
@@ -127,11 +130,14 @@ def run_waves(
         partition, local_counts = backend.route(now.partition, words, splits, binned.columns)
         return _Growth(frontier, known, partition, histograms, local_counts, psum(local_counts, plan.axis))
 
+    def waves(count: int, now: _Growth) -> _Growth:
+        return lax.fori_loop(0, count, lambda _, now: wave(now), now)
+
     end = _before_first_wave(plan, backend, active, params)
     if plan.by_depth:
-        # With a fixed count, a GPU does not wait for the host to read the loop's condition.
-        end = lax.fori_loop(0, plan.depth, lambda _, now: wave(now), end)
+        end = waves(plan.depth, end)
     else:
-        end = lax.while_loop(lambda now: now.frontier.can_grow.any(), wave, end)
+        turn = functools.partial(waves, _WAVES_PER_CHECK) if backend.parallel else wave
+        end = lax.while_loop(lambda now: now.frontier.can_grow.any(), turn, end)
     finish = over_members(functools.partial(_with_last_children, rules))
     return finish(end.frontier, end.local_counts, end.global_counts), end.partition
