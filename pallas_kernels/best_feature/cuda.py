@@ -111,7 +111,7 @@ def best_feature(
         for memory, value in zip(out[:3], (top, winner, cut), strict=True):
             memory.store(node, value, mask=wanted & (lane == winner & (team - 1)))
         if subsets is not None:
-            copy = functools.partial(_copy_subset, *subsets, node, winner, out.categories)
+            copy = functools.partial(_copy_subset, subsets[0], subsets[1], node, winner, out.categories)
             thread.when(wanted & (lane < WARP))(copy)
 
     def by_node(*shape: int) -> Any:

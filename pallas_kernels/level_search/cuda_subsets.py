@@ -39,12 +39,12 @@ class _Stacked(Column):
     """A column whose `Sums` are the level's, and then those in each of the slots in `slot`."""
 
     def zeros(self) -> Sums:
-        return super().zeros() * (1 + len(self.slot))
+        return list(super().zeros()) * (1 + len(self.slot))
 
     def read(self, bin_: Any, mask: Any = True) -> Sums:
         slots = self.histograms.shape[1] - 1, *self.slot
         negated, *nodes = (Column.read(self._replace(slot=slot), bin_, mask) for slot in slots)
-        return sum(nodes, jax.tree.map(jnp.negative, negated))
+        return [limb for sums in (jax.tree.map(jnp.negative, negated), *nodes) for limb in sums]
 
 
 def _on_level(rules: SearchRules, limbs: int) -> SearchRules:
