@@ -108,6 +108,8 @@ def read_sparse(matrix: Any) -> Sparse | np.ndarray:
         except ValueError as error:
             raise ValueError(f"X is not a valid sparse matrix: {error}") from None
     matrix = matrix.tocsr()
+    # SciPy remembers that a matrix was in order, even if its indices have been edited since. A new one looks again.
+    matrix = type(matrix)((matrix.data, matrix.indices, matrix.indptr), matrix.shape)
     if not matrix.has_canonical_format:
         matrix = matrix.copy()
         matrix.sum_duplicates()

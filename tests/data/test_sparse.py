@@ -9,6 +9,7 @@ import pytest
 from forests import assert_same, random_model
 
 import hessboost_jax as hb
+from hessboost_jax._data.sparse import read_sparse
 
 sparse = pytest.importorskip("scipy.sparse")
 
@@ -120,6 +121,15 @@ def test_no_dense_copy_is_made(monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20_000 * 70 * 4 / 3
+
+
+def test_indices_that_were_edited_in_place_are_put_in_order():
+    x = sparse.csr_array(np.float32([[1, 2, 4], [8, 0, 16]]))
+    assert x.has_canonical_format
+    x.indices[:] = 2, 0, 2, 1, 0
+    found = read_sparse(x).matrix
+    assert (found.indices.tolist(), found.data.tolist()) == ([0, 2, 0, 1], [2, 5, 16, 8])
+    assert x.indices.tolist() == [2, 0, 2, 1, 0]
 
 
 def test_bad_matrices_are_refused():
