@@ -24,10 +24,6 @@ def to_shap(model: Model) -> Any:
     Returns:
         shap's own dict of trees. That cannot hold a set of levels, so a model with categorical columns gives a
         `lightgbm.Booster`, and needs LightGBM.
-
-    Examples:
-        >>> len(hb.to_shap(model)["trees"])
-        10
     """
     listing.check_model(model, "to_shap")
     if model.head.link in ("custom", *DISTRIBUTIONS):

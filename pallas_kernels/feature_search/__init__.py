@@ -3,7 +3,8 @@
     search_features(features, rules, histograms, children, narrow, columns, level_counts, settings, chance=None)
         -> (gain, cut, subsets)
 
-histograms: As `split_search` returns them, with the larger children's too.
+histograms: As `split_search` returns them, with the larger children's too. The cells of a column that it skipped may
+    hold anything, and so may that feature's results.
 children: The frontier's `Children`.
 narrow: The gains and cuts of `split_search`.
 columns: float32[features], a number for the score about each feature.

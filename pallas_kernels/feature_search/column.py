@@ -69,7 +69,7 @@ def no_candidate() -> list[Array]:
 
 
 def best_in_block(best: list[Array], threads: int) -> list[Array]:
-    """The best of the threads' candidates, in all of them. It has a barrier."""
+    """The best of the threads' candidates, in all of them. Its one barrier is too few for a loop."""
 
     def best_in_warp(gain: Array, number: Array) -> list[Array]:
         top = thread.across_warp("max", gain)

@@ -20,8 +20,8 @@ from pallas_kernels.frontier import Children
 from pallas_kernels.frontier.nodes import Nodes
 from pallas_kernels.runtime.simt import Launcher, thread
 from pallas_kernels.runtime.simt.thread import Memory
-from pallas_kernels.split_search import NO_GAIN, Sums, make_cut
-from pallas_kernels.split_search.segments import any_nonzero, better
+from pallas_kernels.split_search import Sums, make_cut
+from pallas_kernels.split_search.segments import with_cut_after
 
 _SLOT, _ROWS = map(Nodes._fields.index, ("slot", "global_count"))
 
@@ -29,19 +29,10 @@ _SLOT, _ROWS = map(Nodes._fields.index, ("slot", "global_count"))
 def _best_cut(column: Column, before: Sums, total: Sums, score: Callable[..., Any], only: Array | None) -> list[Array]:
     """As `best_cuts`: the bits of the gain, and the cut."""
     missing = column.read(0)
-    has_missing = any_nonzero(missing)
 
     def try_bin(bin_: Array, cell: Sums, carry: tuple[Sums, list[Array]]) -> tuple[Sums, list[Array]]:
-        present = add(carry[0], cell)
-        tried = any_nonzero(present) if only is None else any_nonzero(present) & (bin_ == only)
-
-        def try_side(side: Array, best: list[Array]) -> list[Array]:
-            left = jax.tree.map(lambda x, m: x + m * side, present, missing)
-            gain, heavier = score(left, jax.tree.map(jnp.subtract, total, left), total)
-            gain = lax.bitcast_convert_type(jnp.where(tried, gain, NO_GAIN), jnp.int32)
-            return better([gain, make_cut(bin_, jnp.where(has_missing, side, heavier.astype(jnp.int32)))], best)
-
-        return present, thread.loop(0, 1 + has_missing.astype(jnp.int32), try_side, carry[1])
+        present, tried = add(carry[0], cell), jnp.bool_(True) if only is None else bin_ == only
+        return present, with_cut_after(bin_, present, missing, total, tried, score, carry[1])
 
     start = jax.tree.map(jnp.subtract, before, missing), no_candidate()
     return best_in_block(column.fold(try_bin, start)[1], column.threads)

@@ -69,19 +69,20 @@ def best_level_subsets(
     """float32[members, categorical features] of gains, and each member's `Subsets.words`. A leaf has one value."""
     (members, width, _), limbs = children.pairs.shape, histograms.shape[2]
     own, ranges = np.flatnonzero(features.is_categorical), features.word_ranges()
-    table = np.stack([own, features.first_windows[own], features.sizes[own], *ranges[own].T], 1)
-    threads, words = threads_for(features.sizes[own].max()), int(ranges[:, 1].sum())
+    sizes = features.sizes[own]
+    table = np.stack([own, features.first_windows[own], sizes, np.cumsum(sizes) - sizes, *ranges[own].T], 1)
+    threads, words = threads_for(sizes.max()), int(ranges[:, 1].sum())
 
     def search(given: Any, slots: Any, score: Callable[[Array, Candidate], Array]) -> tuple[Array, Memory]:
         """`score` also takes the place of the feature's first candidate among a pair's gains."""
         (table, histograms, level_counts, level), entry, member = given, thread.block(0), thread.block(2)
-        feature, window, size, first_word = (table[entry, k] for k in range(4))
+        feature, window, size, first, _, count = (table[entry, k] for k in range(6))
         levels, draw = level_counts[entry], None if level.draws is None else level.draws[member, feature]
         settings, limits, rows = jax.tree.map(lambda each: each[member], level[:3])
         column = _Stacked.of(histograms, member, slots, window, jnp.minimum(levels + 1, size), threads)
         bits, on_level = thread.shared(int(ranges[:, 1].max())), _on_level(rules, limbs)
-        arguments = on_level, settings, column, limits, rows, draw, bits, lambda each: score(32 * first_word, each)
-        return SubsetSearch.best(levels, table[entry, 4], *arguments), bits
+        arguments = on_level, settings, column, limits, rows, draw, bits, lambda each: score(first, each)
+        return SubsetSearch.best(levels, count, *arguments), bits
 
     def score_subsets(given: Any, children: Any, gains: Memory) -> None:
         pair = thread.block(2), thread.block(1)
@@ -117,12 +118,12 @@ def best_level_subsets(
 
             return thread.loop(0, jnp.where(candidate.tried, stop, 0), add, jnp.float32(0), _UNROLL)
 
-        (gain, bits), first_word, count = search(given, [], score), given[0][entry, 3], given[0][entry, 4]
+        (gain, bits), first_word, count = search(given, [], score), given[0][entry, 4], given[0][entry, 5]
         thread.loop(thread.number(), count, lambda k, _: words.store((member, first_word + k), bits[k]), None, threads)
         best.store((member, entry), lax.bitcast_convert_type(gain, jnp.float32), mask=thread.number() == 0)
 
     given = jnp.asarray(table, jnp.int32), histograms, level_counts, level
-    by_pair = jax.ShapeDtypeStruct((members, width, 32 * words), jnp.float32)
+    by_pair = jax.ShapeDtypeStruct((members, width, int(sizes.sum())), jnp.float32)
     (by_pair,) = launch(score_subsets, (len(own), width, members), threads, reads=(given, children), makes=[by_pair])
     results = jax.ShapeDtypeStruct((members, len(own)), jnp.float32), jax.ShapeDtypeStruct((members, words), jnp.int32)
     return launch(best_subsets, (len(own), 1, members), threads, reads=(given, children.pairs, by_pair), makes=results)

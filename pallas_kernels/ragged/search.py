@@ -16,8 +16,8 @@ from pallas_kernels.ragged.teams import Team
 from pallas_kernels.runtime.simt import Launcher, thread
 from pallas_kernels.runtime.simt.thread import Memory
 from pallas_kernels.sparse_rows import SparseRows
-from pallas_kernels.split_search import NO_GAIN_BITS, Score, make_cut
-from pallas_kernels.split_search.segments import any_nonzero, better
+from pallas_kernels.split_search import NO_GAIN_BITS, Score
+from pallas_kernels.split_search.segments import any_nonzero, with_cut_after
 
 _THREADS = 256
 _UNROLL = 4
@@ -50,21 +50,13 @@ def _best_cut(
 ) -> tuple[Array, Array]:
     """As `best_cuts`, for one feature: the bits of the gain, and the cut."""
     missing = sums_of(0)
-    has_missing = any_nonzero(missing)
 
     def try_bin(bin_: Array, carry: tuple[Any, list[Array]]) -> tuple[Any, list[Array]]:
         (before, best), cell = carry, sums_of(bin_)
         present = jax.tree.map(lambda a, b: a + team.running_sum(b), before, cell)
         # A cut after an empty bin has the gain of a lower one, which wins. In a small node most bins are empty.
-        tried = any_nonzero(present) & (any_nonzero(cell) if only is None else bin_ == only)
-
-        def try_side(side: Array, best: list[Array]) -> list[Array]:
-            left = jax.tree.map(lambda x, m: x + m * side, present, missing)
-            gain, heavier = score(left, jax.tree.map(jnp.subtract, total, left), total)
-            cut = make_cut(bin_, jnp.where(has_missing, side, heavier.astype(jnp.int32)))
-            return better([lax.bitcast_convert_type(gain, jnp.int32), cut], best)
-
-        best = thread.loop(0, jnp.where(tried, 1 + has_missing.astype(jnp.int32), 0), try_side, best)
+        tried = any_nonzero(cell) if only is None else bin_ == only
+        best = with_cut_after(bin_, present, missing, total, tried, score, best)
         return jax.tree.map(lambda a, b: a + team.across("add", b), before, cell), best
 
     start = jax.tree.map(jnp.zeros_like, total), [jnp.asarray(NO_GAIN_BITS), jnp.int32(0)]

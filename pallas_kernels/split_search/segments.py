@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels.packing import WINDOW, round_up
 from pallas_kernels.runtime.simt import teamwork, thread
 from pallas_kernels.runtime.simt.thread import WARP, Memory
+from pallas_kernels.split_search import make_cut
 
 THREADS = 256
 TILE = 4
@@ -58,6 +59,21 @@ def _best_in_warp(best: list[Array]) -> list[Array]:
 
 def any_nonzero(sums: Any) -> Array:
     return jax.tree.reduce(jnp.bitwise_or, sums) != 0
+
+
+def with_cut_after(
+    bin_: Array, present: Any, missing: Any, total: Any, tried: Array, score: Any, best: list[Array]
+) -> list[Array]:
+    """`best`, or if it is `tried` and better, the cut after this bin with the missing values on either side."""
+    has_missing = any_nonzero(missing)
+
+    def try_side(side: Array, best: list[Array]) -> list[Array]:
+        left = jax.tree.map(lambda x, m: x + m * side, present, missing)
+        gain, heavier = score(left, jax.tree.map(jnp.subtract, total, left), total)
+        cut = make_cut(bin_, jnp.where(has_missing, side, heavier.astype(jnp.int32)))
+        return better([lax.bitcast_convert_type(gain, jnp.int32), cut], best)
+
+    return thread.loop(0, jnp.where(tried & any_nonzero(present), 1 + has_missing.astype(jnp.int32), 0), try_side, best)
 
 
 def best_in_block(best: list[Array], table: Memory) -> list[Array]:

@@ -47,7 +47,10 @@ def warp_running_sums(values: T) -> T:
 
 
 def sums_before(values: T, threads: int) -> tuple[T, T]:
-    """Of each int32 of a pytree, the sum over the block's earlier threads, and that over all. It includes a barrier."""
+    """Of each int32 of a pytree, the sum over the block's earlier threads, and that over all.
+
+    It includes a barrier. In a loop, another must come between two calls.
+    """
     own, structure = jax.tree.flatten(values)
     lane, warp, totals = thread.number() & (WARP - 1), thread.number() >> 5, thread.shared(len(own), WARP)
     running = warp_running_sums(own)
