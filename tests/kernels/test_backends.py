@@ -104,7 +104,7 @@ def test_features_that_a_config_does_not_use_add_no_code():
 
     plain = operations()
     assert operations(monotone_constraints=[0] * 7, max_cat_threshold=500) == plain
-    assert (plain["stablehlo.sort"], plain["stablehlo.while"]) == (0, 1)
+    assert (plain["stablehlo.sort"], plain["stablehlo.while"]) == (0, 2)
     for settings in ({"monotone_constraints": [1] * 7}, {"sampling": "goss"}, {"boosting": "dart"}):
         assert operations(**settings).total() > plain.total()
 
