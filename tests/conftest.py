@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import pathlib
+import signal
 import tempfile
 
 import pytest
@@ -30,6 +31,8 @@ def pytest_configure(config):
         kept = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         config.add_cleanup(kept.cleanup)
         os.environ["HESSBOOST_JAX_CACHE"] = kept.name
+    # Tests press Ctrl-C, which a shell's background job and its children would ignore.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     gc.set_threshold(200_000, 50, 1000)
     import jax
 

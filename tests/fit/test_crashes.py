@@ -18,11 +18,10 @@ pytest.importorskip("orbax.checkpoint")
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
 CHILD = """
-import signal, sys
+import sys
 import runs
 import hessboost_jax as hb
 
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
 try:
     runs.fit("regression", num_rounds=128, patience=500, checkpoint=hb.Checkpoint(sys.argv[1], every=1))
 except hb.Interrupted as stop:

@@ -69,7 +69,6 @@ def test_without_tqdm_only_asking_for_a_bar_fails(monkeypatch):
 def press(monkeypatch):
     """`press(module, name, call)` sends this process SIGINT as that function is called for that time."""
     monkeypatch.setattr(host_loop, "_CHUNK_SECONDS", 0)  # One round in each chunk.
-    old = signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def press(module, name, call, times=1, dropped=()):
         function, calls = getattr(module, name), []
@@ -84,7 +83,7 @@ def press(monkeypatch):
         monkeypatch.setattr(module, name, mock.Mock(wraps=function, side_effect=wrapper))
 
     yield press
-    assert signal.signal(signal.SIGINT, old) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def stopped(**options):
