@@ -55,11 +55,10 @@ class SubsetSearch {
   static constexpr Index kMostRanked = 256;
 
   Index Bin(Index place) const { return order_[place].second; }
-  Index EstimatedRows(float size) const { return Truncate(Mul(size, rows_per_size_) + 0.5F); }
+  static int32_t EstimatedRows(float size, float rows_per_size) { return Truncate(Mul(size, rows_per_size) + 0.5F); }
 
-  float Ratio(Sums cell, Index output) const {
-    const float hess = formula_.Hess(cell, output);
-    const float ratio = Div(formula_.Grad(cell, output), hess + rules_.smoothing);
+  static float Ratio(float grad, float hess, float smoothing) {
+    const float ratio = Div(grad, hess + smoothing);
     return hess > 0 ? ratio : 0;
   }
 
@@ -69,7 +68,8 @@ class SubsetSearch {
     float top = 0;
     for (Index output = 0; formula_.outputs > 1 && output < formula_.outputs; ++output) {
       for (Index bin = 0; bin < bins; ++bin) {
-        const float size = Mul(Ratio(cells.At(bin), output), formula_.Grad(cells.At(bin), output));
+        const float grad = formula_.Grad(cells.At(bin), output);
+        const float size = Mul(Ratio(grad, formula_.Hess(cells.At(bin), output), rules_.smoothing), grad);
         if (size > top) leader = output;
         top = std::max(top, size);
       }
@@ -77,16 +77,39 @@ class SubsetSearch {
     return leader;
   }
 
+  // Each level's ratio, as bits that order as it does; or `kMissingKey`, if it has too few rows.
+  void FindKeys(Sums cells, Index bins) {
+    keys_.resize(bins);
+    const auto key = [rules = rules_, rows_per_size = rows_per_size_](float grad, float hess, float weight,
+                                                                      float size) {
+      const auto bits = BitCast<int32_t>(Ratio(grad, hess, rules.smoothing));
+      const auto rows = static_cast<float>(EstimatedRows(size, rows_per_size));
+      return ((weight > 0) & (rows >= rules.min_level_rows)) ? (bits < 0 ? bits ^ kBeyondKey : bits) : kMissingKey;
+    };
+    if (formula_.pairs() == 1) {
+      return Vectorised([key, bins, from = cells.first, keys = keys_.data()](auto /*vector*/) {
+        for (Index bin = 0; bin < bins; ++bin) {
+          const auto hess = static_cast<float>(Second(from[bin]));
+          keys[bin] = key(static_cast<float>(First(from[bin])), hess, hess, hess);
+        }
+      });
+    }
+    const Index output = LeadingOutput(cells, bins);
+    for (Index bin = 0; bin < bins; ++bin) {
+      const Sums cell = cells.At(bin);
+      keys_[bin] =
+          key(formula_.Grad(cell, output), formula_.Hess(cell, output), formula_.Weight(cell), formula_.Size(cell));
+    }
+  }
+
   // Orders the levels that have enough rows by their ratios, and then by their bins.
   void SortLevels(Sums cells, Index bins) {
-    const Index output = LeadingOutput(cells, bins);
+    FindKeys(cells, bins);
     order_.resize(bins);
     Index count = 0;
     for (Index bin = 0; bin < bins; ++bin) {
-      const float weight = formula_.Weight(cells.At(bin)), size = formula_.Size(cells.At(bin));
-      const auto bits = BitCast<int32_t>(Ratio(cells.At(bin), output));
-      order_[count] = {bits < 0 ? bits ^ kBeyondKey : bits, static_cast<int32_t>(bin)};
-      count += static_cast<Index>((weight > 0) & (static_cast<float>(EstimatedRows(size)) >= rules_.min_level_rows));
+      order_[count] = {keys_[bin], static_cast<int32_t>(bin)};
+      count += static_cast<Index>(keys_[bin] != kMissingKey);
     }
     order_.resize(count);
     if (count <= kMostRanked) return SortByRanks();
@@ -142,7 +165,7 @@ class SubsetSearch {
       const float size = formula_.Size({left_.data(), 1});
       const bool ready =
           draw ? taken - 1 == OneOf(*draw, reach) : sorted_.Suffices(formula_.Weight({left_.data(), 1}), size);
-      const Index rows = EstimatedRows(size);
+      const Index rows = EstimatedRows(size, rows_per_size_);
       if (!ready || rows - last_rows < rules_.min_group_rows) continue;
       last_rows = rows;
       if (rows_ - rows < rules_.min_group_rows) break;
@@ -184,7 +207,8 @@ class SubsetSearch {
   float rows_per_size_;
   Scorer single_, sorted_;
   bool is_sorted_ = false;
-  // Each level's ratio, as bits that order as it does, and its bin.
+  std::vector<int32_t> keys_;
+  // Each listed level's key and bin.
   std::vector<std::pair<int32_t, int32_t>> order_;
   std::vector<Cell> left_;
   // The bins that a candidate sends left are a range of `order_`.
