@@ -28,6 +28,7 @@ from hessboost_jax._settings.hyper import Hyper, on_device
 from hessboost_jax._sharding.sharded import given_rows, into_slots
 from hessboost_jax._typing import ArrayLike, Scalar
 from pallas_kernels.forest.xla import gather_leaves
+from pallas_kernels.runtime import platform_choice
 from pallas_kernels.runtime.metal import metal_safe
 
 
@@ -273,6 +274,18 @@ def grow_round(
     return new._replace(values=values), rate, new.integers.finite.all() & jnp.isfinite(values).all()
 
 
+def _add_leaves(sums: Array, values: Array, leaf: Array, added: Array) -> Array:
+    return jnp.where(added, sums + gather_leaves(values, leaf), sums)
+
+
+def _add_in_a_branch(sums: Array, values: Array, leaf: Array, added: Array) -> Array:
+    """On a CPU, XLA would fuse the leaves' arithmetic into the gather and do it for each row. It cannot into a branch.
+
+    JAX 0.10 fuses through an `optimization_barrier`.
+    """
+    return lax.cond(added, lambda: sums + gather_leaves(values, leaf), lambda: sums)
+
+
 def append_round(
     state: State, trees: Trees, values: Array, rate: Array, leaf: Array, enabled: Array, finite: Array
 ) -> State:
@@ -280,7 +293,7 @@ def append_round(
     added = enabled & finite
     return record_status(state, flag(Fault.NOT_FINITE, enabled & ~finite)).replace(
         model=_write(state.model, (trees, values, floats.to_bits(rate)), added),
-        sums=jnp.where(added, state.sums + gather_leaves(values, leaf), state.sums),
+        sums=platform_choice.choose(_add_in_a_branch, _add_leaves, state.sums, state.sums, values, leaf, added),
         stopped=state.stopped & ~added,
         best=state.best.replace(rounds=jnp.where(added, UNWATCHED, state.best.rounds)),
     )
