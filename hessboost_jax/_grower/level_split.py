@@ -88,7 +88,7 @@ def _by_feature(
     def subset(feature: Array, size: int, levels: Array) -> tuple[Array, Array, Array]:
         settings, root, rows, draws = _subset_arguments(plan, params, children)
         if found is not None:
-            place = jnp.asarray(np.cumsum(plan.features.is_categorical, dtype=np.int32) - 1)[feature]
+            place = jnp.asarray(plan.features.places)[feature]
             words = jnp.asarray(plan.features.word_ranges())[feature, 0] + jnp.arange(size // 32, dtype=jnp.int32)
             return found[0][place], levels > settings.max_one_hot, found[1][words]
         by_node, whole = level_and_whole(lambda slot: feature_histogram(plan.features, histograms, slot, feature, size))

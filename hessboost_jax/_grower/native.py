@@ -29,7 +29,7 @@ def grow_trees(
 ) -> tuple[BinnedTree, Array]:
     """Each member's tree, and each row's leaf in it. The arguments are those of `run_waves`."""
     layout, (members, rows), leaves = plan.layout, active.shape, plan.leaves
-    places = np.where(layout.is_categorical, np.cumsum(layout.is_categorical) - 1, -1)
+    places = plan.features.places
     sets = np.zeros((0, layout.num_features), bool) if plan.interaction_sets is None else plan.interaction_sets
     shapes = (leaves - 1, 5), (leaves, 5), (leaves - 1, plan.category_words), (), (rows,)
     splits, by_leaf, categories, num_leaves, leaf = native.call(

@@ -52,6 +52,11 @@ class Features:
         """The features that `search_features` searches."""
         return np.flatnonzero(self.is_categorical | (self.sizes > WINDOW)).astype(np.int32)
 
+    @property
+    def places(self) -> np.ndarray:
+        """Each feature's place among the categorical ones, or -1 if it is numeric."""
+        return np.where(self.is_categorical, np.cumsum(self.is_categorical) - 1, -1).astype(np.int32)
+
     def groups(self, categorical: bool) -> dict[int, np.ndarray]:
         """The categorical or the numeric features as a narrow and a wide group, each under its largest size."""
         chosen, narrow = self.is_categorical == categorical, self.sizes <= WINDOW

@@ -13,7 +13,7 @@ from jax import Array
 from pallas_kernels.packing import WINDOW
 from pallas_kernels.runtime.simt import teamwork, thread
 from pallas_kernels.runtime.simt.thread import WARP, Memory
-from pallas_kernels.split_search import NO_GAIN_BITS, Sums
+from pallas_kernels.split_search import Sums
 
 T = TypeVar("T")
 
@@ -61,11 +61,6 @@ class Column(NamedTuple):
     def sums(self, term: Callable[[Array, Sums], T], zero: T) -> tuple[T, T]:
         """The sums of `term(bin, its sums)` over the bins before the thread's, and over all. It has a barrier."""
         return teamwork.sums_before(self.fold(lambda *cell: add(cell[2], term(*cell[:2])), zero), self.threads)
-
-
-def no_candidate() -> list[Array]:
-    """A candidate is the bits of its gain, which order as the gain does, and a number. The lowest number wins a tie."""
-    return [jnp.asarray(NO_GAIN_BITS), jnp.int32(0)]
 
 
 def best_in_block(best: list[Array], threads: int) -> list[Array]:

@@ -14,14 +14,14 @@ from jax import Array, lax
 
 from pallas_kernels.best_feature import Subsets
 from pallas_kernels.feature_search import CategoryParams, Chance, Features, SearchRules, xla
-from pallas_kernels.feature_search.column import Column, add, best_in_block, no_candidate, threads_for
+from pallas_kernels.feature_search.column import Column, add, best_in_block, threads_for
 from pallas_kernels.feature_search.cuda_subsets import SubsetSearch, node_gain
 from pallas_kernels.frontier import Children
 from pallas_kernels.frontier.nodes import Nodes
 from pallas_kernels.runtime.simt import Launcher, thread
 from pallas_kernels.runtime.simt.thread import Memory
 from pallas_kernels.split_search import Sums, make_cut
-from pallas_kernels.split_search.segments import with_cut_after
+from pallas_kernels.split_search.segments import no_candidate, with_cut_after
 
 _SLOT, _ROWS = map(Nodes._fields.index, ("slot", "global_count"))
 
@@ -40,7 +40,7 @@ def _best_cut(column: Column, before: Sums, total: Sums, score: Callable[..., An
 
 def _tables(features: Features) -> tuple[Array, Array | None]:
     """For each searched feature, what its block reads of it; and each narrow numeric one's (column, feature)."""
-    place = np.where(features.is_categorical, np.cumsum(features.is_categorical) - 1, -1)
+    place = features.places
     by_feature = np.arange(len(place)), features.first_windows, features.sizes, place, *features.word_ranges().T
     numeric = np.flatnonzero(~features.is_categorical[features.narrow])
     # An array in a kernel cannot be empty.

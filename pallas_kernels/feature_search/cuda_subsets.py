@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.feature_search import UNSORTED, CategoryParams, SearchRules, longest_prefix, sort_key
-from pallas_kernels.feature_search.column import Column, add, best_in_block, no_candidate
+from pallas_kernels.feature_search.column import Column, add, best_in_block
 from pallas_kernels.runtime.simt import teamwork, thread
 from pallas_kernels.runtime.simt.thread import WARP, Memory
 from pallas_kernels.split_search import NO_GAIN, Sums
-from pallas_kernels.split_search.segments import better
+from pallas_kernels.split_search.segments import better, no_candidate
 
 _BATCH = 1792
 """The bins that are sorted at once, a multiple of each block's size. With the ends kept from earlier batches, they are

@@ -55,7 +55,7 @@ def with_other_features(
             found.append((group, *best_cuts(group, size)))
     for size, group in features.groups(categorical=True).items():
         assert level_counts is not None
-        levels = level_counts[np.cumsum(features.is_categorical)[group] - 1]
+        levels = level_counts[features.places[group]]
         gain, is_sorted, bits = jax.vmap(best_subset, (0, None, 0))(jnp.asarray(group), size, levels)
         found.append((group, gain, make_cut(is_sorted.astype(jnp.int32), bits[:, 0] & 1)))
         words.append(bits.ravel())

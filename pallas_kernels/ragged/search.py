@@ -16,8 +16,8 @@ from pallas_kernels.ragged.teams import Team
 from pallas_kernels.runtime.simt import Launcher, thread
 from pallas_kernels.runtime.simt.thread import Memory
 from pallas_kernels.sparse_rows import SparseRows
-from pallas_kernels.split_search import NO_GAIN_BITS, Score
-from pallas_kernels.split_search.segments import any_nonzero, with_cut_after
+from pallas_kernels.split_search import Score
+from pallas_kernels.split_search.segments import any_nonzero, no_candidate, with_cut_after
 
 _THREADS = 256
 _UNROLL = 4
@@ -59,7 +59,7 @@ def _best_cut(
         best = with_cut_after(bin_, present, missing, total, tried, score, best)
         return jax.tree.map(lambda a, b: a + team.across("add", b), before, cell), best
 
-    start = jax.tree.map(jnp.zeros_like, total), [jnp.asarray(NO_GAIN_BITS), jnp.int32(0)]
+    start = jax.tree.map(jnp.zeros_like, total), no_candidate()
     gain, cut = team.fold(1, bins, try_bin, start)[1]
     top = team.across("max", gain)
     return top, team.across("min", jnp.where(gain == top, cut, np.int32(2**31 - 1)))

@@ -9,7 +9,7 @@ from jax import Array, lax
 from pallas_kernels.packing import GROUP, WINDOW, round_up
 from pallas_kernels.runtime.simt import Launcher, thread
 from pallas_kernels.runtime.simt.thread import WARP, Memory
-from pallas_kernels.split_search import NO_GAIN, NO_GAIN_BITS, Score, make_cut, segments, xla
+from pallas_kernels.split_search import NO_GAIN, Score, make_cut, segments, xla
 from pallas_kernels.split_search.segments import THREADS, TILE, Segment, any_nonzero
 
 
@@ -28,7 +28,7 @@ def _best_in_segment(child: Segment, first_bin: Array, bins: Array, score: Any, 
 
     # A cut past the last bin has the gain of the cut after that bin, which is lower and so wins.
     sides = jnp.where(first_bin < bins, 1 + has_missing.astype(jnp.int32), 0)
-    return thread.loop(0, sides, try_side, [jnp.asarray(NO_GAIN_BITS), jnp.int32(0)])
+    return thread.loop(0, sides, try_side, segments.no_candidate())
 
 
 def search(

@@ -14,7 +14,7 @@ from jax import Array, lax
 from pallas_kernels.packing import WINDOW, round_up
 from pallas_kernels.runtime.simt import teamwork, thread
 from pallas_kernels.runtime.simt.thread import WARP, Memory
-from pallas_kernels.split_search import make_cut
+from pallas_kernels.split_search import NO_GAIN_BITS, make_cut
 
 THREADS = 256
 TILE = 4
@@ -42,6 +42,11 @@ def scan(values: Any) -> tuple[Any, Any]:
     before = [a + b - c for a, b, c in zip(earlier, running, own, strict=True)]
     totals = [thread.shuffle(value, WARP - TILE + (lane & 3)) for value in warps]
     return jax.tree.unflatten(structure, before), jax.tree.unflatten(structure, totals)
+
+
+def no_candidate() -> list[Array]:
+    """A candidate is the bits of its gain, which order as the gain does, and a number. The lowest number wins a tie."""
+    return [jnp.asarray(NO_GAIN_BITS), jnp.int32(0)]
 
 
 def better(one: list[Array], other: list[Array]) -> list[Array]:
