@@ -25,6 +25,7 @@ from hessboost_jax._programs.threads import in_threads, threads_for
 
 MOST_ROWS = 1 << 16
 _BLOCK_ROWS, _BLOCK_COLUMNS = 1 << 16, 32
+_TILE_CELLS = 1 << 20
 _COMPARED_ONE_BY_ONE = 8
 """Up to so many values, a comparison with each is quicker than a sort."""
 
@@ -61,14 +62,36 @@ def _outside(values: np.ndarray, seen: np.ndarray) -> np.ndarray:
     """The places of the values that are neither NaN nor in `seen`."""
     values = _comparable(values)
     if len(seen) <= _COMPARED_ONE_BY_ONE:
-        other = values == values  # False for NaN.
-        for value in seen:
-            other &= values != value
-        return np.flatnonzero(other)
+        return np.flatnonzero(_differs(values, seen))
     ordered = np.sort(values)
     distinct = np.append(ordered[:1], ordered[1:][ordered[1:] > ordered[:-1]])
     new = distinct[~np.isin(distinct, seen)]
     return np.flatnonzero(np.isin(values, new)) if len(new) else np.zeros(0, np.intp)
+
+
+def _differs(values: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    other = values == values  # False for NaN.
+    for value in seen:
+        other &= values != value
+    return other
+
+
+def _complete(x: np.ndarray, seen: Mapping[int, Column]) -> set[int]:
+    """The columns that have a handful of values in the sample, and no other in any row.
+
+    They are compared all at once: with calls for each, the threads would mostly wait for Python's lock.
+    """
+    features = np.array([f for f, column in seen.items() if 0 < len(column.values) <= _COMPARED_ONE_BY_ONE], int)
+    if not len(features):
+        return set()
+    most, height = max(len(seen[f].values) for f in features), max(1, _TILE_CELLS // len(features))
+    table = np.stack([np.resize(seen[f].values, most) for f in features], 1)
+
+    def has_other(first: int) -> Any:
+        return _differs(_comparable(x[first : first + height, features]), table).any(0)
+
+    tiles = in_threads(has_other, range(0, len(x), height), threads_for(len(x) * len(features)))
+    return set(features[~functools.reduce(np.logical_or, tiles, np.zeros(len(features), bool))].tolist())
 
 
 def _in_frame(x: Frame, feature: int, seen: Column) -> tuple[np.ndarray, np.ndarray]:
@@ -97,14 +120,18 @@ def _in_array(x: np.ndarray, seen: Mapping[int, Column]) -> Iterator[tuple[np.nd
         block = np.ascontiguousarray(x[first : first + _BLOCK_ROWS, features].T)
         return [first + _outside(values, seen[f].values) for f, values in zip(features, block, strict=True)]
 
-    every = list(seen)
-    for start in range(0, len(every), _BLOCK_COLUMNS):
-        features = every[start : start + _BLOCK_COLUMNS]
-        threads = threads_for(len(x) * len(features))
-        blocks = in_threads(functools.partial(search, features), range(0, len(x), _BLOCK_ROWS), threads)
-        for feature, parts in zip(features, zip(*blocks, strict=True), strict=True):
-            rows = np.concatenate(parts)
-            yield rows, x[rows, feature]
+    def by_column(every: list[int]) -> Iterator[np.ndarray]:
+        for start in range(0, len(every), _BLOCK_COLUMNS):
+            features = every[start : start + _BLOCK_COLUMNS]
+            threads = threads_for(len(x) * len(features))
+            blocks = in_threads(functools.partial(search, features), range(0, len(x), _BLOCK_ROWS), threads)
+            yield from map(np.concatenate, zip(*blocks, strict=True))
+
+    complete = _complete(x, seen)
+    found = by_column([feature for feature in seen if feature not in complete])
+    for feature in seen:
+        rows = np.zeros(0, np.intp) if feature in complete else next(found)
+        yield rows, x[rows, feature]
 
 
 def find_rare(

@@ -60,6 +60,17 @@ def test_rare_values_and_levels_get_bins(form, monkeypatch):
     assert found[6] == alone[6]
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_columns_with_and_without_a_rare_value_get_a_bin_for_each_value(order, monkeypatch):
+    monkeypatch.setattr(rare, "_TILE_CELLS", 5000)
+    x = np.float32(np.arange(ROWS)[:, None] % np.tile(np.arange(1, 13), 3) + 1)
+    # 0 is what a careless table would be padded with, and 2 is a common value of most other columns.
+    x[np.linspace(0, ROWS - 1, 12, dtype=int), np.arange(12)], x[-1, 12] = 0, 2
+    bins = hb.fit_bins(np.asarray(x, order=order), sample_size=300)
+    for feature, values in enumerate(map(np.unique, x.T)):
+        assert bins.cuts(feature).tolist() == ((values[:-1] + values[1:]) / 2).tolist()
+
+
 @pytest.mark.core
 @pytest.mark.parametrize("most_rows", [rare.MOST_ROWS, runs.slow(1)])
 def test_a_jitted_call_finds_the_same_rare_values(most_rows, monkeypatch):
