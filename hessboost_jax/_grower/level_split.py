@@ -17,15 +17,13 @@ from hessboost_jax._grower.feature_sampling import SAMPLER
 from hessboost_jax._grower.plan import BinnedRows, Plan, TreeParams
 from hessboost_jax._numerics import floats
 from pallas_kernels.best_feature import Subsets
-from pallas_kernels.feature_search.xla import feature_histogram, side_by_side, with_other_features
-from pallas_kernels.feature_search.xla_subsets import best_subset, node_gains
 from pallas_kernels.frontier import Children, SplitInfo
 from pallas_kernels.frontier.nodes import Nodes
-from pallas_kernels.level_search import best_level_cuts, sum_level
+from pallas_kernels.level_search import Level
 from pallas_kernels.packing import WINDOW
 from pallas_kernels.runtime.backends import Backend
 from pallas_kernels.runtime.dispatch import over_members
-from pallas_kernels.split_search import NO_GAIN, Sums, as_sums
+from pallas_kernels.split_search import NO_GAIN
 
 
 def _chance(plan: Plan, params: TreeParams, children: Children) -> tuple[Array, Any]:
@@ -46,62 +44,17 @@ def _bonus(
     return jnp.where(tried, noise(draws, bins), np.float32(-1))
 
 
-def _subset_arguments(plan: Plan, params: TreeParams, children: Children) -> tuple[Any, Any, Array, Array | None]:
-    """One member's settings for categories, its limits, the rows of its level, and an extra tree's draws."""
+def _level(plan: Plan, binned: BinnedRows, params: TreeParams, children: Children) -> tuple[Level, Array | None]:
+    """One member's `level` and `bonus`, as `search_level_features` takes them."""
     nodes, live = Nodes.of(children.nodes[: plan.search_width]), children.pairs[:, 0] >= 0
     # The root's dummy sibling repeats the root's count.
     rows = jnp.where(live[:, None], nodes.global_count, 0).sum(dtype=jnp.int32)
     rows = jnp.where(nodes.depth[0, 0] == 0, nodes.global_count[0, 0], rows)
-    draws = _chance(plan, params, children)[0] if plan.config.extra_trees else None
-    return params.categories, params.constraints, rows, draws
-
-
-def _subsets_by_kernel(
-    plan: Plan, backend: Backend, binned: BinnedRows, histograms: Array, params: TreeParams, children: Children
-) -> tuple[Array, Array] | None:
-    """The results of `best_level_subsets`, where that serves."""
-    if backend.launch is None or plan.outputs > 1 or binned.level_counts is None or not plan.layout.categorical:
-        return None
-    from pallas_kernels.level_search.cuda_subsets import Level, best_level_subsets
-
-    level = Level(*over_members(functools.partial(_subset_arguments, plan))(params, children))
-    given = plan.features, plan.search_rules, histograms, children, binned.level_counts, level
-    return best_level_subsets(backend.launch, *given)
-
-
-def _by_feature(
-    plan: Plan, binned: BinnedRows, histograms: Array, params: TreeParams, children: Children, narrow: Any, found: Any
-) -> tuple[Array, Array, Array | None]:
-    """`with_other_features` for one member's level. `found` is from `_subsets_by_kernel`."""
-    rules, limits, live = plan.search_rules, children.constraints, children.pairs[:, 0] >= 0
-    nodes, last = Nodes.of(children.nodes[: plan.search_width]), len(histograms) - 1
-
-    def level_and_whole(read: Any) -> tuple[Sums, Sums]:
-        by_node = jax.vmap(jax.vmap(lambda slot: as_sums(read(slot), plan.outputs)))(nodes.slot)
-        return by_node, as_sums(-read(last), plan.outputs)
-
-    def cuts(features: np.ndarray, size: int) -> tuple[Array, Array]:
-        cells = level_and_whole(lambda slot: side_by_side(plan.features, histograms, slot, features, size))
-        signs, bonus = jnp.asarray(plan.signs[None, features]), _bonus(plan, binned, features, size, params, children)
-        return best_level_cuts(*cells, limits, live, signs, bonus, rules.score)
-
-    def subset(feature: Array, size: int, levels: Array) -> tuple[Array, Array, Array]:
-        settings, root, rows, draws = _subset_arguments(plan, params, children)
-        if found is not None:
-            place = jnp.asarray(plan.features.places)[feature]
-            words = jnp.asarray(plan.features.word_ranges())[feature, 0] + jnp.arange(size // 32, dtype=jnp.int32)
-            return found[0][place], levels > settings.max_one_hot, found[1][words]
-        by_node, whole = level_and_whole(lambda slot: feature_histogram(plan.features, histograms, slot, feature, size))
-
-        def gains(*candidates: Any) -> Array:
-            def in_node(cells: Sums, own: Array) -> Array:
-                return node_gains(rules, cells, list(own))(*candidates)
-
-            return sum_level(jax.vmap(jax.vmap(in_node))(by_node, limits), live)
-
-        return best_subset(rules, settings, whole, root, rows, levels, None if draws is None else draws[feature], gains)
-
-    return with_other_features(plan.features, binned.level_counts, narrow, cuts, subset)
+    draws, bonus = _chance(plan, params, children)[0] if plan.config.extra_trees else None, None
+    for size, group in plan.features.groups(categorical=False).items():
+        if size > WINDOW:
+            bonus = _bonus(plan, binned, group, size, params, children)
+    return Level(params.categories, params.constraints, rows, draws), bonus
 
 
 def _merits(plan: Plan, params: TreeParams, children: Children, gains: Array) -> Array:
@@ -137,9 +90,9 @@ def level_splits(
         histograms, children.pairs, children.constraints, signs, bonus, plan.split_gain, plan.outputs
     )
     if len(plan.features.others):
-        by_feature = over_members(functools.partial(_by_feature, plan, binned))
-        found = _subsets_by_kernel(plan, backend, binned, histograms, params, children)
-        gains, cuts, words = by_feature(histograms, params, children, (gains, cuts), found)
+        level, bonus = over_members(functools.partial(_level, plan, binned))(params, children)
+        given = plan.features, plan.search_rules, histograms, children, (gains, cuts), jnp.asarray(plan.signs)
+        gains, cuts, words = backend.search_level_features(*given, binned.level_counts, level, bonus)
     merits = over_members(functools.partial(_merits, plan))(params, children, gains)
 
     def as_pair(x: Array) -> Array:

@@ -8,9 +8,19 @@ the last slot must hold the negated sum of the nodes, as the root's dummy siblin
 bonus: float32[members, 256, narrow columns], added to the gain of each last left bin when cuts are compared. A cut with
     a negative one is not tried.
 gain, cut: float32 and int32[members, narrow columns], as `best_level_cuts` gives them.
+
+    search_level_features(features, rules, histograms, children, narrow, columns, level_counts, level, bonus)
+        -> (gain, cut, words)
+
+It is to `search_level` what `search_features` is to `search`, and takes that function's arguments but for these:
+
+level: A `Level` with a leading axis of members.
+bonus: float32[members, the most bins of a wide numeric feature, those features]; or None without any.
+gain, cut, words: [members, features] of every feature; and each member's `Subsets.words`, or None without categories.
 """
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +30,15 @@ from jax import Array, lax
 from pallas_kernels.split_search import NO_GAIN, Score, Sums, any_nonzero, make_cut, running_sums
 
 _UNROLL = 16
+
+
+class Level(NamedTuple):
+    """The arguments of `xla_subsets.best_subset` for a level. `draws` is by feature. It and `settings` may be None."""
+
+    settings: Any
+    limits: Any
+    rows: Array
+    draws: Array | None
 
 
 def or_zero(gain: Array) -> Array:

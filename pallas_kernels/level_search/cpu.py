@@ -8,6 +8,8 @@ from pallas_kernels import native
 from pallas_kernels.level_search import xla
 from pallas_kernels.split_search import Score
 
+search_level_features = xla.search_level_features
+
 
 def search_level(
     histograms: Array, pairs: Array, constraints: Array, columns: Array, bonus: Array, score: Score, outputs: int = 1

@@ -9,7 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.level_search import or_zero, xla
+from pallas_kernels.feature_search import Features, SearchRules
+from pallas_kernels.frontier import Children
+from pallas_kernels.level_search import Level, or_zero, xla
+from pallas_kernels.level_search.cuda_subsets import best_level_subsets, pairs_in_use
 from pallas_kernels.runtime.simt import Launcher, thread
 from pallas_kernels.runtime.simt.thread import WARP, Memory
 from pallas_kernels.split_search import NO_GAIN, NO_GAIN_BITS, Score, make_cut, segments
@@ -56,14 +59,6 @@ def _score_pairs(
     grid, reads = (blocks, width, members), (pairs, constraints, columns)
     histograms, gains = launch(score_pairs, grid, THREADS, reads=reads, updates=[histograms], makes=[gains])
     return histograms, gains
-
-
-def pairs_in_use(pairs: Memory, member: Array) -> Array:
-    """One more than the last pair that is not skipped. A whole warp must call it."""
-    width, lane, last = pairs.shape[1], thread.number() & (WARP - 1), jnp.int32(0)
-    for pair in (first + lane for first in range(0, width, WARP)):
-        last = jnp.where(pairs.load((member, pair, 0), pair < width, -1) >= 0, pair + 1, last)
-    return thread.across_warp("max", last)
 
 
 def _sum_pairs(pairs: Memory, gains: Memory, member: Array) -> list[Array]:
@@ -123,3 +118,23 @@ def search_level(
     grid, reads = (-(-len(columns) // TILE), len(pairs)), (histograms, pairs, by_pair, bonus)
     gain, cut = launch(best_level_cuts, grid, THREADS, reads=reads, makes=[results])[0]
     return histograms, gain, cut
+
+
+def search_level_features(
+    launch: Launcher,
+    features: Features,
+    rules: SearchRules,
+    histograms: Array,
+    children: Children,
+    narrow: tuple[Array, Array],
+    columns: Array,
+    level_counts: Array | None,
+    level: Level,
+    bonus: Array | None,
+) -> tuple[Array, Array, Array | None]:
+    """See the package. XLA searches wide numeric features, and categories for vector leaves."""
+    found = None
+    if rules.outputs == 1 and level_counts is not None and features.is_categorical.any():
+        found = best_level_subsets(launch, features, rules, histograms, children, level_counts, level)
+    given = features, rules, histograms, children, narrow, columns, level_counts, level, bonus
+    return xla.search_level_features(*given, found)

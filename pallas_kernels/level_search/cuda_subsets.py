@@ -5,34 +5,32 @@ block has one pair and writes each candidate's gain there. In the second, it sco
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.feature_search import CategoryParams, Features, SearchRules
+from pallas_kernels.feature_search import Features, SearchRules
 from pallas_kernels.feature_search.column import Column, threads_for
 from pallas_kernels.feature_search.cuda_subsets import Candidate, SubsetSearch, node_gain
 from pallas_kernels.frontier import Children
 from pallas_kernels.frontier.nodes import Nodes
-from pallas_kernels.level_search import or_zero
-from pallas_kernels.level_search.cuda import pairs_in_use
+from pallas_kernels.level_search import Level, or_zero
 from pallas_kernels.runtime.simt import Launcher, thread
-from pallas_kernels.runtime.simt.thread import Memory
+from pallas_kernels.runtime.simt.thread import WARP, Memory
 from pallas_kernels.split_search import Sums
 
 _UNROLL = 8
 
 
-class Level(NamedTuple):
-    """The arguments of `xla_subsets.best_subset` for each member's level. `draws` is by feature, or None."""
-
-    settings: CategoryParams
-    limits: Any
-    rows: Array
-    draws: Array | None
+def pairs_in_use(pairs: Memory, member: Array) -> Array:
+    """One more than the last pair that is not skipped. A whole warp must call it."""
+    width, lane, last = pairs.shape[1], thread.number() & (WARP - 1), jnp.int32(0)
+    for pair in (first + lane for first in range(0, width, WARP)):
+        last = jnp.where(pairs.load((member, pair, 0), pair < width, -1) >= 0, pair + 1, last)
+    return thread.across_warp("max", last)
 
 
 class _Stacked(Column):

@@ -22,7 +22,7 @@ _OPERATIONS = {
     "histogram": ("accumulate", "store"),
     "split_search": ("search",),
     "feature_search": ("search_features",),
-    "level_search": ("search_level",),
+    "level_search": ("search_level", "search_level_features"),
     "best_feature": ("best_feature",),
     "split_values": ("split_values",),
     "routing": ("start", "route", "locate"),
@@ -49,6 +49,7 @@ class Backend(NamedTuple):
     search: Callable[..., Any]
     search_features: Callable[..., Any]
     search_level: Callable[..., Any]
+    search_level_features: Callable[..., Any]
     best_feature: Callable[..., Any]
     split_values: Callable[..., Any]
     rank_and_select: Callable[..., Any]
