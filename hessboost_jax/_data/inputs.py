@@ -21,8 +21,8 @@ from hessboost_jax._programs.program import on_one_device
 from hessboost_jax._programs.threads import in_threads, threads_for
 
 _SAMPLE_CELLS = 1 << 25
-_TILE_CELLS = 1 << 17
-"""So many values stay in the cache while they are transposed."""
+_TILE_CELLS = 1 << 19
+"""So many values stay in the cache while they are transposed. With fewer, many threads wait for Python's lock."""
 
 
 def read_features(features: Any, schema: Schema | None = None) -> Any:
