@@ -26,6 +26,8 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path):
         pytest.importorskip(package)
     names = {"__name__": page}
     for number, block in enumerate(EXAMPLES[page], 1):
+        if "import nnx" in block:  # It reads JAX's internals, so it can lag behind the newest JAX.
+            pytest.importorskip("flax.nnx", exc_type=ImportError)
         # Promotion is as users have it, and as optax needs it.
         with contextlib.chdir(tmp_path), jax.numpy_dtype_promotion("standard"):
             exec(compile(block, f"{page}.md, example {number}", "exec"), names)
