@@ -43,8 +43,8 @@ def _dependence(estimator: Any, model: hb.Model, x: np.ndarray) -> float:
     order = np.argsort(-np.asarray(hb.feature_importance(model)))
     pair, errors = [int(feature) for feature in order if not np.isnan(x[:, feature]).any()][:2], []
     for features in (pair[:1], pair):
-        expected = partial_dependence(estimator, x, features, method="brute", grid_resolution=12)["average"]
-        found = hb.partial_dependence(model, x, features, grid_resolution=12)[1]
+        theirs = partial_dependence(estimator, x, features, method="brute", grid_resolution=12)
+        expected, found = theirs["average"], hb.partial_dependence(model, x, features, grid=theirs["grid_values"])[1]
         errors.append(np.abs(found - np.moveaxis(expected, 0, -1).reshape(found.shape)).max())
     return max(errors)
 

@@ -36,7 +36,7 @@ def partial_dependence(
 ) -> tuple[Any, np.ndarray]:
     """The mean prediction over the rows of `X`, with `features` set to each point of a grid. It cannot be traced.
 
-    The grid and the means are those of scikit-learn's `partial_dependence` with `method="brute"`.
+    The grid and the means are those of scikit-learn 1.10's `partial_dependence` with `method="brute"`.
 
     Args:
         model: A trained model.

@@ -62,11 +62,10 @@ def default_axis(schema: Schema, x: Any, feature: int, resolution: int, percenti
     if not len(values := np.unique(known)):
         raise ValueError(f"{title(schema.names, feature)} has only missing values in X. Give a grid.")
     if feature not in schema.categorical and len(values) >= resolution and np.isfinite(values).any():
-        known = np.sort(known[np.isfinite(known)])
-        # Cunnane's plotting positions, which are the default of SciPy's `mquantiles`.
-        low, high = np.interp(percentiles * (len(known) + 0.2) - 0.6, np.arange(len(known)), known)
+        known = known[np.isfinite(known)].astype(np.float64)
+        low, high = np.quantile(known, percentiles)
         if low == high:  # A column that is nearly all one value gets its whole range.
-            low, high = float(known[0]), float(known[-1])
+            low, high = known.min(), known.max()
         values = np.linspace(low, high, resolution)
     return column._replace(values=values, null=np.zeros(len(values), bool))
 

@@ -43,8 +43,11 @@ def mean_with(values, **options):
 
 
 @pytest.mark.parametrize("features", [[0], [2], [3], [1, 3]], ids=["even steps", "few values", "levels", "a pair"])
-def test_scikit_learns_grid_and_means(features):
+def test_scikit_learns_grid_and_means(features, monkeypatch):
     base, inspection = pytest.importorskip("sklearn.base"), pytest.importorskip("sklearn.inspection")
+    # Before 1.10, the grid's ends come from this function, whose default is another kind of quantile.
+    linear = functools.partial(pytest.importorskip("scipy.stats.mstats").mquantiles, alphap=1, betap=1)
+    monkeypatch.setattr(inspection._partial_dependence, "mquantiles", linear, raising=False)
     model, weight = random_model(BINS, head=OutputSpec("poisson", link="exp"), averaged=True), np.arange(60) % 3
 
     class Fitted(base.RegressorMixin, base.BaseEstimator):
